@@ -1,0 +1,142 @@
+"""A workload's inputs, its floor, and the same job written for softfuse and for PyTorch."""
+
+import tomllib
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import softfuse
+from softfuse.pytorch import accuracy
+from softfuse.pytorch.timing import gpu_microseconds
+
+# What an H200 was measured to sustain, per microsecond.
+BYTES_PER_US, FLOP_PER_US = 4.3e6, 790e6
+
+
+class Workload:
+    def input_sets(self):
+        """Enough sets to overflow L2 several times over, within reason for tiny ones."""
+        return [self.inputs() for _ in range(min(32, max(3, 400_000_000 // self.bytes)))]
+
+    def randn(self, *shape):
+        return torch.randn(shape, dtype=getattr(torch, self.dtype), device=self.device)
+
+    @property
+    def floor(self):
+        return 1 + max(self.bytes / BYTES_PER_US, self.flop / FLOP_PER_US)
+
+    def time(self, function, sets):
+        return gpu_microseconds([partial(function, *inputs) for inputs in sets])
+
+    def time_softfuse(self, sets, **options):
+        """Checks the result first."""
+        self.check(self.softfuse(*sets[0], **options), *sets[0], **options)
+        return self.time(partial(self.softfuse, **options), sets)
+
+    def compiled(self, mode=None):
+        torch.compiler.reset()
+        return torch.compile(self.eager, dynamic=False, mode=mode)
+
+
+@dataclass
+class Gemm(Workload):
+    name: str
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: str = "float16"
+    bias: str | None = None
+    mask: str | None = None
+    layout: str = "tn"  # as in BLAS: "tn" has K contiguous in both operands
+    device: str = "cuda"
+
+    @property
+    def bytes(self):
+        return 2 * self.batch * ((self.m + self.n) * self.k + self.m * self.n * (2 if self.bias == "full" else 1))
+
+    @property
+    def flop(self):
+        return 2 * self.batch * self.m * self.n * self.k
+
+    def inputs(self):
+        batch = (self.batch,) * (self.batch > 1)
+        a = self.randn(*batch, self.m, self.k) if self.layout[0] == "t" else self.randn(*batch, self.k, self.m).mT
+        b = self.randn(*batch, self.n, self.k).mT if self.layout[1] == "n" else self.randn(*batch, self.k, self.n)
+        bias = self.bias and self.randn(*((*batch, self.m) if self.bias == "full" else ()), self.n)
+        lengths = torch.randint(self.n // 2, self.n + 1, batch, device=self.device) if self.mask == "lengths" else None
+        return a, b, bias, lengths
+
+    def arguments(self, bias, lengths):
+        return {"scale": self.k**-0.5, "bias": bias, "lengths": lengths, "causal": self.mask == "causal"}
+
+    def softfuse(self, a, b, bias, lengths, **options):
+        return softfuse.matmul_softmax(a, b, **self.arguments(bias, lengths), **options)
+
+    def eager(self, a, b, bias, lengths):
+        multiply = torch.baddbmm if self.batch > 1 else torch.addmm
+        if bias is None:
+            logits = multiply(a.new_empty(()), a, b, beta=0, alpha=self.k**-0.5)
+        else:
+            logits = multiply(bias, a, b, alpha=self.k**-0.5)
+        if self.mask:
+            rows = torch.arange(1, self.m + 1, device=a.device)[:, None]
+            end = rows if self.mask == "causal" else lengths[..., None, None]
+            logits = logits.masked_fill_(torch.arange(self.n, device=a.device) >= end, -torch.inf)
+        return logits.softmax(-1)
+
+    def bare(self, a, b, *_):
+        return a @ b
+
+    def check(self, result, a, b, bias, lengths, **options):
+        """Every row's sum, and up to 2**25 elements against float64: the first and last batch, or their first rows."""
+        out, *lse = result if isinstance(result, tuple) else (result,)
+        sums = (out.exp() if options.get("log") else out).sum(-1, dtype=torch.float32)
+        assert (sums - 1).abs().max() < 0.05 if options.get("log") else (sums - 1).abs().max() < 0.01
+        rows = slice(max(1, 2**24 // self.n))
+        for batch in {0, self.batch - 1} if self.batch > 1 else [...]:
+            part = (batch, rows) if self.batch > 1 else rows
+            arguments = self.arguments(bias[part] if self.bias == "full" else bias, None if lengths is None else lengths[batch])
+            piece = (out[part], lse[0][part]) if lse else out[part]
+            accuracy.check(piece, softfuse.matmul_softmax, a[part], b[batch], **arguments, **options)
+
+
+@dataclass
+class Rows(Workload):
+    """With `inner`, the tensor is [rows, n, inner] and the softmax runs along its middle axis."""
+
+    name: str
+    rows: int
+    n: int
+    dtype: str = "float16"
+    inner: int = 1
+    device: str = "cuda"
+    flop = 0
+
+    @property
+    def bytes(self):
+        return 2 * self.rows * self.n * self.inner * getattr(torch, self.dtype).itemsize
+
+    def inputs(self):
+        return (self.randn(self.rows, self.n, self.inner).squeeze(2),)
+
+    def softfuse(self, x, **options):
+        return softfuse.softmax(x, 1, **options)
+
+    def eager(self, x):
+        return x.softmax(1)
+
+    def bare(self, x):
+        return x.clone()
+
+    def check(self, result, x, **options):
+        rows = max(1, 2**22 // (self.n * self.inner))
+        for part in (slice(rows), slice(-rows, None)):
+            accuracy.check(result[part], softfuse.softmax, x[part], 1, **options)
+
+
+def load():
+    table = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text(encoding="utf-8"))
+    return {entry["name"]: kind(**entry) for key, kind in [("gemm", Gemm), ("rows", Rows)] for entry in table[key]}

@@ -1,0 +1,27 @@
+"""Fused GEMM + softmax GPU kernels, generated and compiled on demand.
+
+A call goes tensors -> Problem -> Config -> source and Plan -> cubin -> launch.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from softfuse.matmul.choose import STRATEGIES
+
+if TYPE_CHECKING:
+    from softfuse.pytorch.api import explain, matmul_softmax, softmax
+
+__all__ = ["STRATEGIES", "explain", "matmul_softmax", "softmax"]
+
+
+def __getattr__(name: str) -> Any:
+    # The calls are imported on first use, so that generating kernels does not need torch.
+    if name not in __all__:
+        raise AttributeError(f"module 'softfuse' has no attribute {name!r}")
+    from softfuse.pytorch import api
+
+    globals()[name] = getattr(api, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

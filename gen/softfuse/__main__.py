@@ -1,0 +1,3 @@
+from softfuse.cli import main
+
+raise SystemExit(main())

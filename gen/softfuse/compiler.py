@@ -1,0 +1,109 @@
+"""Compiles CUDA source to a cubin with NVRTC. Needs neither a GPU nor a host compiler."""
+
+import hashlib
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import cutlass_library
+from cuda import pathfinder
+from cuda.bindings import nvjitlink, nvrtc
+
+INSTALL_HINT = 'pip install "cuda-toolkit[nvrtc,cudart,cccl,crt,nvjitlink]>=13,<14"'
+
+_COMPILE_FLAGS = ("-std=c++17", "-default-device", "-DNDEBUG", "-dlto")
+# CuTe leaves thousands of unused constants behind. Linking drops them, and 95% of the cubin.
+_LINK_FLAGS = ("-lto", "-optimize-unused-variables", "-Xptxas=-v", "-verbose")
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+def own_headers() -> Path:
+    return Path(str(resources.files("softfuse.templates"))) / "include"
+
+
+def cutlass_headers() -> Path:
+    return Path(cutlass_library.source_path) / "include"
+
+
+@cache
+def toolkit_headers() -> dict[str, Path]:
+    found = {}
+    for library in ("cudart", "cccl", "nvcc"):
+        directory = pathfinder.find_nvidia_header_directory(library)
+        if directory is None:
+            raise CompileError(f"the CUDA toolkit's {library} headers are missing. Get them with: {INSTALL_HINT}")
+        found[library] = Path(directory)
+    return found
+
+
+@cache
+def versions() -> str:
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+        link_major, link_minor = nvjitlink.version()
+    except (RuntimeError, OSError) as error:
+        raise CompileError(f"NVRTC or nvJitLink is missing. Get them with: {INSTALL_HINT}") from error
+    return f"NVRTC {major}.{minor}, nvJitLink {link_major}.{link_minor}"
+
+
+def fingerprint(source: str, architecture: str) -> str:
+    """A digest of everything that shapes the cubin. The toolkit's headers go with its version."""
+    headers = (_tree_digest(own_headers()), _tree_digest(cutlass_headers()))
+    parts = (source, architecture, versions(), *_COMPILE_FLAGS, *_LINK_FLAGS, *headers)
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+@cache
+def _tree_digest(root: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(root.rglob("*")):
+        if path.is_file():
+            digest.update(f"{path.relative_to(root).as_posix()}\0".encode() + path.read_bytes() + b"\0")
+    return digest.hexdigest()
+
+
+def compile_source(source: str, architecture: str) -> tuple[bytes, str]:
+    """The cubin, and the assembler's report of registers and spills."""
+    includes = (own_headers(), cutlass_headers(), *toolkit_headers().values())
+    flags = [f"-arch={architecture}", *_COMPILE_FLAGS, *(f"-I{directory}" for directory in includes)]
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    try:
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        if failed:
+            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise CompileError(f"NVRTC could not compile the kernel:\n{log.decode()}")
+        intermediate = bytearray(_checked(nvrtc.nvrtcGetLTOIRSize(program)))
+        _checked(nvrtc.nvrtcGetLTOIR(program, intermediate))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return _link(intermediate, architecture)
+
+
+def _link(intermediate: bytearray, architecture: str) -> tuple[bytes, str]:
+    flags = [f"-arch={architecture}", *_LINK_FLAGS]
+    linker = nvjitlink.create(len(flags), flags)
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, intermediate, len(intermediate), "kernel")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+        report = bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_info_log(linker, report)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        raise CompileError(f"nvJitLink could not link the kernel:\n{log.decode()}") from error
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin), report.decode().rstrip("\0")
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise CompileError(f"NVRTC failed with {result[0].name}")
+    return result[-1]

@@ -1,0 +1,163 @@
+"""Carries out a Plan for one problem. Between calls only addresses and scalars change."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from softfuse import cache as kernel_cache
+from softfuse.driver import Gpu, checked
+from softfuse.expr import Values, evaluate, round_up
+from softfuse.plan import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Choice, Config, Launch, TensorMap, plan_of
+from softfuse.problem import Device, Problem
+
+_ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
+_SWIZZLES = {16: "NONE", 32: "32B", 64: "64B", 128: "128B"}
+
+
+@cache
+def _functions(gpu: Gpu, config: Config) -> list[Any]:
+    cubin = kernel_cache.cubin(config, gpu.device.architecture)
+    return gpu.load(cubin, [launch.entry for launch in plan_of(config).launches])
+
+
+class Launcher:
+    """A loaded kernel with its arguments packed. A call passes the values named in `variables`."""
+
+    def __init__(self, gpu: Gpu, config: Config, values: Values, variables: Sequence[str]) -> None:
+        plan = plan_of(config)
+        self._gpu, self._context, self._lock = gpu, int(gpu.context), threading.Lock()
+        self._values = plan.resolve(dict.fromkeys(variables, 0) | dict(values))
+        self.workspace_bytes = evaluate(plan.workspace_bytes, self._values)
+        self._cleared = variables.index("workspace.address") if plan.clears_workspace else None
+
+        self._memory = ctypes.create_string_buffer(plan.argument_bytes + TENSOR_MAP_ALIGNMENT)
+        address = round_up(ctypes.addressof(self._memory), TENSOR_MAP_ALIGNMENT)
+        start = address - ctypes.addressof(self._memory)
+        self._pointer = ctypes.c_void_p(address)
+        self._arguments = ctypes.addressof(self._pointer)
+
+        self._setters: list[list[Callable[[Any], object]]] = [[] for _ in variables]
+        setters = dict(zip(variables, self._setters, strict=True))
+        for offset, slot, member in plan.slots:
+            if member in setters:
+                setters[member].append(partial(slot.pack_into, self._memory, start + offset))
+            else:
+                slot.pack_into(self._memory, start + offset, evaluate(member, self._values))
+        for index, tensor_map in enumerate(plan.maps):
+            descriptor = _Descriptor(tensor_map, self._values, address + index * TENSOR_MAP_BYTES)
+            setters[f"{tensor_map.tensor}.address"].append(descriptor.point_at)
+
+        self._launches = [
+            (_launch_config(launch, self._values, gpu.device), function)
+            for launch, function in zip(plan.launches, _functions(gpu, config), strict=True)
+        ]
+        self._first = plan.launches[0]
+        self._current: Sequence[float | None] = [None] * len(variables)
+        self._stream = 0
+
+    def tighter_limits(self, device: Device) -> Device | None:
+        """Blocks that wait for each other must all run at once. If they cannot, the limits to choose again with."""
+        cluster = evaluate(self._first.cluster, self._values)
+        if not self._first.cooperative and cluster <= 2:
+            return None
+        config = _launch_config(replace(self._first, cooperative=False), self._values, device, query=True)
+        with self._gpu.current():
+            at_once = cluster * checked(cu.cuOccupancyMaxActiveClusters(self._launches[0][1], config))
+        if not self._first.cooperative:
+            return None if at_once else replace(device, largest_cluster=cluster // 2)
+        return None if at_once >= config.gridDimX else replace(device, sms=at_once)
+
+    def __call__(self, variables: Sequence[float], stream: int) -> None:
+        if int(cu.cuCtxGetCurrent()[1]) != self._context:
+            with self._gpu.current():
+                return self(variables, stream)
+        # The driver copies the arguments during the launch. Until then they are this thread's.
+        with self._lock:
+            if variables != self._current:
+                current, self._current = self._current, [None] * len(variables)
+                for new, old, setters in zip(variables, current, self._setters, strict=True):
+                    if new != old:
+                        for setter in setters:
+                            setter(new)
+                self._current = variables
+            if stream != self._stream:
+                for config, _ in self._launches:
+                    config.hStream = stream
+                self._stream = stream
+            if self._cleared is not None:
+                checked(cu.cuMemsetD32Async(variables[self._cleared], 0, self.workspace_bytes // 4, stream))
+            for config, function in self._launches:
+                checked(cu.cuLaunchKernelEx(config, function, self._arguments, 0))
+
+
+def bind(gpu: Gpu, problem: Problem, choose: Callable[[Problem, Device], Choice], variables: Sequence[str]) -> Launcher:
+    """Chooses, compiles and loads a kernel for the problem."""
+    device: Device | None = gpu.device
+    while device:
+        launcher = Launcher(gpu, choose(problem, device).config, problem.values(device), variables)
+        device = launcher.tighter_limits(device)
+    return launcher
+
+
+class _Descriptor:
+    """A tensor map inside the argument struct. Encoding it costs eight times as much as moving it."""
+
+    def __init__(self, tensor_map: TensorMap, values: Values, place: int) -> None:
+        self._map, self._values, self._place = tensor_map, values, place
+        self._encoded: Any = None
+
+    def point_at(self, address: int) -> None:
+        if self._encoded is not None:
+            checked(cu.cuTensorMapReplaceAddress(self._encoded, address))
+            return
+        tensor_map, rank = self._map, len(self._map.sizes)
+        swizzle = _SWIZZLES[tensor_map.box[0] * tensor_map.element_bytes]
+        encoded = cu.cuTensorMapEncodeTiled(
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENT_TYPES[tensor_map.element_bytes]}"),
+            rank,
+            address,
+            [cu.cuuint64_t(evaluate(size, self._values)) for size in tensor_map.sizes],
+            [cu.cuuint64_t(evaluate(stride, self._values)) for stride in tensor_map.strides],
+            [cu.cuuint32_t(size) for size in tensor_map.box],
+            [cu.cuuint32_t(1)] * rank,
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        ctypes.memmove(self._place, checked(encoded).getPtr(), TENSOR_MAP_BYTES)
+        self._encoded = cu.CUtensorMap(_ptr=self._place)
+
+
+def _launch_config(launch: Launch, values: Values, device: Device, query: bool = False) -> Any:
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.blockDimX = evaluate(launch.blocks, values), evaluate(launch.threads, values)
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.sharedMemBytes = evaluate(launch.shared_bytes, values)
+    cluster = evaluate(launch.cluster, values)
+
+    wanted: dict[str, tuple[int, ...]] = {}
+    if cluster > 1 or query:
+        wanted["CLUSTER_DIMENSION"] = (cluster, 1, 1)
+    if launch.cooperative:
+        wanted["COOPERATIVE"] = (1,)
+    elif device.capability >= 90 and not query:
+        wanted["PROGRAMMATIC_STREAM_SERIALIZATION"] = (1,)  # see await_earlier_kernels in view.cuh
+    config.attrs = [_attribute(name, numbers) for name, numbers in wanted.items()]
+    config.numAttrs = len(wanted)
+    return config
+
+
+@cache
+def _attribute(name: str, numbers: tuple[int, ...]) -> Any:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+    packed = struct.pack(f"{len(numbers)}i", *numbers)
+    ctypes.memmove(attribute.value.getPtr(), packed, len(packed))
+    return attribute

@@ -1,0 +1,146 @@
+"""Chooses a strategy and a tile for a GEMM + softmax problem."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+from softfuse.expr import Expr, Values, ceil_div, evaluate
+from softfuse.matmul.config import STAGE_DEPTH, TILE_ROWS, Access, TileConfig
+from softfuse.matmul.plan import access_condition, operand_condition
+from softfuse.plan import Choice, plan_of
+from softfuse.problem import Device, Problem, size_of
+
+# A short list keeps the number of kernels down. Each step wastes a fifth of a tile at most.
+RESIDENT_COLUMNS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 208, 256)
+EXCHANGE_COLUMNS = (256, 224, 192, 160, 128)
+_MOST_HELD_STAGES = 4
+_MOST_STAGES = 12
+
+_NEEDS = {
+    "two_pass": "",
+    "resident": f"N <= {RESIDENT_COLUMNS[-1]}",
+    "resweep": f"K <= {_MOST_HELD_STAGES * STAGE_DEPTH}",
+    "exchange": f"a row's tiles to fit the GPU at once: N up to {EXCHANGE_COLUMNS[0]} for each SM",
+}
+STRATEGIES = ("auto", *_NEEDS)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`test` sees the problem's values and the definitions of the strategy's plan."""
+
+    strategy: str
+    test: Expr
+    reason: str
+
+
+RULES = (
+    Rule("resident", "1", "a whole row fits one tile"),
+    Rule("exchange", "tiles <= 64", "a row's tiles fit the GPU at once"),
+    Rule("resweep", "k <= 128 and bands >= clusters", "K is small and there are rows for every SM"),
+    Rule("two_pass", "1", "the rows are too long to be written once"),
+)
+
+
+def choose(problem: Problem, device: Device, strategy: str = "auto") -> Choice:
+    if device.capability != 90:
+        raise ValueError(
+            f"matmul_softmax needs a Hopper GPU (compute capability 9.0, such as an H100 or H200), "
+            f"but the tensors are on {device.name}, which has {device.capability / 10}"
+        )
+    values = problem.values(device)
+    for rule in RULES if strategy == "auto" else [Rule(strategy, "1", "the caller asked for it")]:
+        config = configure(problem, values, rule.strategy)
+        if config and evaluate(rule.test, plan_of(config).resolve(values)):
+            return Choice(config, rule.reason)
+    raise ValueError(
+        f"strategy={strategy!r} cannot serve N={problem.n} and K={problem.k}: it needs {_NEEDS[strategy]}. "
+        "Use 'auto' or 'two_pass'"
+    )
+
+
+def k_major(tensor: str, size: int, values: Values) -> bool | None:
+    """Whether TMA reads an operand along K or along its other axis. None if it cannot read it."""
+    return next((k for k in (True, False) if evaluate(operand_condition(tensor, k, size).test, values)), None)
+
+
+def configure(problem: Problem, values: Values, strategy: str) -> TileConfig | None:
+    """The strategy's best config that applies, if there is one."""
+    spec, size = problem.spec, size_of(problem.spec.dtype)
+    base = TileConfig(spec, strategy, columns=0, groups=0, stages=0)
+    base = replace(base, a_k_major=bool(k_major("a", size, values)), b_k_major=bool(k_major("b", size, values)))
+    staged = {name: _access(name, size_of(dtype), values) for name, dtype in spec.matrices.items()}
+    # Where shared memory runs out, the bias and the mask are read without it.
+    for accesses in (staged, dict.fromkeys(staged, Access.STRIDED) | {"out": staged["out"]}):
+        for candidate in _candidates(replace(base, **accesses), values):  # type: ignore[arg-type]
+            config = with_stages(candidate, values["shared_bytes"])
+            if config and not plan_of(config).unmet(plan_of(config).resolve(values)):
+                return config
+    return None
+
+
+def _access(tensor: str, size: int, values: Values) -> Access:
+    options = [Access.ONE_ROW] * (tensor != "out") + [Access.BOXES, Access.SPANS, Access.STRIDED]
+    return next(access for access in options if evaluate(access_condition(tensor, access, size).test, values))
+
+
+def _candidates(base: TileConfig, values: Values) -> Iterator[TileConfig]:
+    """Tiles and mainloops, best first."""
+    m, k_stages = values["m"], ceil_div(values["k"], STAGE_DEPTH)
+    shallow = k_stages <= _MOST_HELD_STAGES
+    holds_b = shallow and (base.strategy == "resweep" or (base.strategy != "two_pass" and m > TILE_ROWS))
+    if base.strategy == "resweep" and not shallow:
+        return
+    # Two blocks share B's loads, unless that leaves the second without rows too often.
+    row_tiles = ceil_div(m, TILE_ROWS)
+    clusters = (2, 1) if not holds_b and (row_tiles % 2 == 0 or row_tiles > 8) else (1,)
+    for cluster in clusters:
+        for columns in _widths(base, values, cluster):
+            for groups in range(_most_groups(base, columns, shallow), 1, -1):
+                tile = replace(base, columns=columns, groups=groups)
+                if holds_b:
+                    yield from (replace(tile, held_stages=k_stages, b_slots=slots) for slots in (2, 1))
+                else:
+                    # Behind a deep K the epilogue has time to spare, and its buffer is better spent on the ring.
+                    yield replace(tile, cluster=cluster, out_buffer=128 if k_stages >= 8 else tile.out_buffer)
+
+
+def _widths(base: TileConfig, values: Values, cluster: int) -> list[int]:
+    n = values["n"]
+    if base.strategy == "resident":
+        return [columns for columns in RESIDENT_COLUMNS if columns >= n][:1]
+    if base.strategy == "resweep":
+        return [128, 64]
+    bands = values["batch"] * ceil_div(values["m"], TILE_ROWS * cluster)
+    clusters = max(1, values["sms"] // cluster)
+
+    def cost(columns: int) -> int:
+        """The busiest block's tiles, each with a fixed cost worth 48 columns."""
+        tiles = ceil_div(n, columns)
+        if base.strategy == "two_pass":
+            return ceil_div(bands * tiles, clusters) * (columns + 48)
+        return ceil_div(bands, clusters // tiles) * (columns + 48)
+
+    if base.strategy == "two_pass":
+        return sorted((256, 128), key=cost)
+    # A waiting strip of float32 takes as many registers as the accumulator.
+    widest = 256 if size_of(base.spec.out_dtype) == 2 else 160
+    return sorted((c for c in EXCHANGE_COLUMNS if c <= widest and ceil_div(n, c) <= clusters), key=cost)
+
+
+def _most_groups(base: TileConfig, columns: int, shallow: bool) -> int:
+    """As many warpgroups as have registers, where the epilogue is most of the work."""
+    if not shallow:
+        return 2
+    held = columns // 2 + (columns * size_of(base.spec.out_dtype) // 8 if base.strategy == "exchange" else 0)
+    return 4 if held <= 64 else 3 if held <= 100 else 2
+
+
+@cache
+def with_stages(config: TileConfig, shared_bytes: int) -> TileConfig | None:
+    """Gives the ring the shared memory that is left, or None if that is too little."""
+    stages = min(_MOST_STAGES, (shared_bytes - config.shared_bytes) // config.stage_bytes)
+    rotation = config.groups * config.held_stages
+    if config.strategy == "resweep" and stages >= rotation:
+        stages = min(2, stages // rotation) * rotation
+    return replace(config, stages=stages) if stages >= (2 if config.strategy == "resident" else 3) else None

@@ -1,0 +1,167 @@
+"""A Plan says how to launch a kernel, as plain data: integer expressions of a Problem's values."""
+
+import json
+import struct
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property, singledispatch
+from typing import Any, Protocol, Self
+
+from softfuse.expr import Expr, Values, evaluate, round_up
+from softfuse.problem import LOGIT_TENSORS, VIEW_MEMBERS, Spec
+
+TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
+
+# The `struct` format of each C++ type that a field may have. See view.cuh.
+FIELD_FORMATS = {"View": "Qqqqqqq", "void*": "Q", "float": "f", "Divisor": "iIi", "int": "i"}
+
+
+@dataclass(frozen=True)
+class Condition:
+    test: Expr
+    need: str
+
+
+@dataclass(frozen=True)
+class Field:
+    """A field of the argument struct, with an expression for each of its members."""
+
+    type: str
+    name: str
+    members: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor. Axes go innermost first, and the first has no stride."""
+
+    tensor: str
+    element_bytes: int
+    sizes: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    entry: str
+    blocks: Expr
+    threads: Expr
+    shared_bytes: Expr = "0"
+    cluster: Expr = "1"
+    cooperative: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every launch takes the same argument struct: the tensor maps, then the fields."""
+
+    definitions: tuple[tuple[str, Expr], ...]
+    conditions: tuple[Condition, ...]
+    fields: tuple[Field, ...]
+    launches: tuple[Launch, ...]
+    maps: tuple[TensorMap, ...] = ()
+    workspace_bytes: Expr = "0"
+    clears_workspace: bool = False
+
+    def resolve(self, values: Values) -> dict[str, int]:
+        """The values, with the plan's definitions added."""
+        return define(self.definitions, values)
+
+    def unmet(self, resolved: Values) -> list[str]:
+        return [condition.need for condition in self.conditions if not evaluate(condition.test, resolved)]
+
+    @cached_property
+    def slots(self) -> list[tuple[int, struct.Struct, Expr]]:
+        """The offset, format and expression of each member of each field."""
+        slots, offset = [], TENSOR_MAP_BYTES * len(self.maps)
+        for field in self.fields:
+            for code, member in zip(FIELD_FORMATS[field.type], field.members, strict=True):
+                slot = struct.Struct(code)
+                offset = round_up(offset, slot.size)
+                slots.append((offset, slot, member))
+                offset += slot.size
+        return slots
+
+    @property
+    def argument_bytes(self) -> int:
+        offset, last, _ = self.slots[-1]
+        return round_up(offset + last.size, TENSOR_MAP_ALIGNMENT if self.maps else 8)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=1)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        data = json.loads(text, object_hook=lambda record: {key: _frozen(value) for key, value in record.items()})
+        for key, kind in {"conditions": Condition, "fields": Field, "launches": Launch, "maps": TensorMap}.items():
+            data[key] = tuple(kind(**record) for record in data[key])
+        return cls(**data)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+class Config(Protocol):
+    """How a Spec is computed: all that shapes one kernel's source. Hashable."""
+
+    @property
+    def spec(self) -> Spec: ...
+
+    @property
+    def strategy(self) -> str: ...
+
+    @property
+    def summary(self) -> str: ...
+
+
+@singledispatch
+def make_plan(config: Config) -> Plan:
+    """Each kind of config registers its own."""
+    raise NotImplementedError(type(config))
+
+
+@cache
+def plan_of(config: Config) -> Plan:
+    return make_plan(config)
+
+
+@dataclass(frozen=True)
+class Choice:
+    config: Config
+    reason: str
+
+
+def define(definitions: Iterable[tuple[str, Expr]], values: Values) -> dict[str, int]:
+    resolved = dict(values)
+    for name, expression in definitions:
+        resolved[name] = evaluate(expression, resolved)
+    return resolved
+
+
+def integers(*names: str) -> list[Field]:
+    return [Field("int", name, (name,)) for name in names]
+
+
+def divisors(*names: str) -> list[Field]:
+    """Rounded up to 32 bits, the reciprocal is exact for every dividend below 2**31."""
+    shifts = {name: f"31 + ceil_log2({name})" for name in names}
+    return [Field("Divisor", name, (name, f"ceil_div(1 << {shift}, {name})", shift)) for name, shift in shifts.items()]
+
+
+def common_fields(*inputs: str) -> list[Field]:
+    """The fields that view.cuh and logits.cuh read."""
+    return [
+        *(Field("View", t, tuple(f"{t}.{member}" for member in VIEW_MEMBERS)) for t in (*inputs, *LOGIT_TENSORS)),
+        Field("void*", "workspace", ("workspace.address",)),
+        *(Field("float", name, (name,)) for name in ("scale", "bias_scale")),
+        *integers("batch", "m", "n", "causal"),
+        *divisors("batch1", "batch2"),
+    ]
+
+
+def aligned(tensor: str, strides: Iterable[str], to: int = 16) -> Expr:
+    """Whether the tensor's address, its batch strides and the named ones are multiples of `to` bytes."""
+    members = ("address", "batch0", "batch1", "batch2", *strides)
+    return f"({' | '.join(f'{tensor}.{member}' for member in members)}) % {to} == 0"

@@ -1,0 +1,104 @@
+"""What a call asks for: a Spec says what is computed, and a Problem adds sizes and strides."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cutlass_library import DataType, DataTypeSize
+
+SIZE_LIMIT = 2**31
+BATCH_AXES = 3
+
+# In the order of Causal in logits.cuh, and of View::Type in view.cuh.
+CAUSAL_CODES = {False: 0, True: 1, "top_left": 1, "bottom_right": 2, "cache_end": 3}
+VIEW_TYPES = (DataType.f16, DataType.bf16, DataType.f32, DataType.f64, DataType.s32, DataType.s64, DataType.u8)
+
+# The tensors that every operation may have, after its own inputs.
+LOGIT_TENSORS = ("bias", "mask", "lengths", "sink", "scale_tensor", "out", "lse")
+VIEW_MEMBERS = ("address", "batch0", "batch1", "batch2", "row", "column", "type")
+
+
+def size_of(dtype: DataType) -> int:
+    return int(DataTypeSize[dtype]) // 8
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The part of a call that is compiled in. Everything else is a run-time value."""
+
+    op: str
+    dtype: DataType
+    out_dtype: DataType
+    bias_dtype: DataType | None = None
+    masked: bool = False
+    log: bool = False
+
+    @property
+    def matrices(self) -> dict[str, DataType]:
+        """The tensors that have an element for each logit, apart from the inputs."""
+        dtypes = {"out": self.out_dtype, "bias": self.bias_dtype, "mask": DataType.u8 if self.masked else None}
+        return {name: dtype for name, dtype in dtypes.items() if dtype is not None}
+
+
+@dataclass(frozen=True)
+class View:
+    """A batch of matrices. Strides are in bytes, and 0 where an axis broadcasts.
+
+    A GEMM's `b` is seen as [N, K], so that `column` runs along K in both operands. Only the last
+    four bits of `address` count.
+    """
+
+    dtype: DataType
+    batch: tuple[int, ...]
+    row: int
+    column: int
+    address: int = 0
+
+
+@dataclass(frozen=True)
+class Device:
+    """The limits that decide which kernel runs."""
+
+    name: str
+    capability: int
+    sms: int
+    shared_bytes: int
+    largest_cluster: int
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.capability}{'a' if self.capability == 90 else ''}"
+
+
+# What kernels are generated for when there is no GPU to ask.
+HOPPER = Device("NVIDIA H100 or H200", capability=90, sms=132, shared_bytes=227 * 1024, largest_cluster=16)
+
+
+@dataclass(frozen=True)
+class Problem:
+    spec: Spec
+    batch: tuple[int, ...]
+    m: int
+    n: int
+    k: int
+    views: dict[str, View]
+    causal: int = 0
+
+    @cached_property
+    def _values(self) -> dict[str, int]:
+        values = {"m": self.m, "n": self.n, "k": self.k, "causal": self.causal}
+        values |= {f"batch{axis}": size for axis, size in enumerate(self.batch)}
+        values["batch"] = self.batch[0] * self.batch[1] * self.batch[2]
+        values |= _ABSENT
+        for name, view in self.views.items():
+            values[f"{name}.present"] = 1
+            members = (view.address, *view.batch, view.row, view.column, VIEW_TYPES.index(view.dtype))
+            values |= {f"{name}.{member}": value for member, value in zip(VIEW_MEMBERS, members, strict=True)}
+        return values
+
+    def values(self, device: Device) -> dict[str, int]:
+        """The names that rules and plans may use."""
+        limits = {"sms": device.sms, "shared_bytes": device.shared_bytes, "largest_cluster": device.largest_cluster}
+        return self._values | limits
+
+
+_ABSENT = {f"{name}.{member}": 0 for name in LOGIT_TENSORS for member in ("present", *VIEW_MEMBERS)}

@@ -1,0 +1,1 @@
+"""The PyTorch layer, and the only part of softfuse that imports torch."""

@@ -1,0 +1,73 @@
+"""The accuracy that softfuse promises, as a check against float64. docs/api.md states the bounds."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse.pytorch import reference
+from softfuse.pytorch.api import describe_call
+from softfuse.pytorch.request import Request
+
+
+def check(result: Tensor | tuple[Tensor, Tensor], op: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
+    """Raises AssertionError unless `result` is right for op(*args, **kwargs).
+
+    Returns the worst error as a share of its bound.
+    """
+    request, scale, bias_scale = describe_call(op, args, kwargs)
+    out, lse = result if isinstance(result, tuple) else (result, None)
+    if (out.shape, out.dtype, lse is not None) != (request.shape, request.out_dtype, request.return_lse):
+        raise AssertionError(f"expected {request.out_dtype} {list(request.shape)}, got {out.dtype} {list(out.shape)}")
+
+    logits = reference.logits(request, scale, bias_scale, torch.float64)
+    expected, expected_lse = reference.normalize(request, logits)
+    probabilities = expected.exp() if request.log else expected
+    error = _logit_error(request, scale, bias_scale).masked_fill(logits == -torch.inf, 0)
+    row_error = (probabilities * error).sum(request.dim, keepdim=True)
+    if "sink" in request.tensors:
+        sink = request.tensors["sink"].double()
+        sink_error = (sink - expected_lse[..., None]).exp() * (2e-5 + 2**-21 * sink.abs())
+        row_error = row_error + sink_error.nan_to_num(0)
+
+    limits = torch.finfo(out.dtype)
+    if request.log:
+        bound = 1.5 * limits.eps * expected.abs() + error + row_error
+        expected = expected.masked_fill((expected - bound < limits.min) & (out == -torch.inf), -torch.inf)
+    else:
+        tiny = 1.2e-7 if out.dtype == torch.float16 else 1e-37
+        bound = ((1.5 * limits.eps + (error + row_error).expm1()) * expected).masked_fill(expected == 0, 0) + tiny
+        bound = bound.masked_fill(logits == -torch.inf, 0)
+    # Where a row is NaN, its hidden positions may be either NaN or what they would have been.
+    spared = expected.isnan() & (logits == -torch.inf) & (out == (-torch.inf if request.log else 0))
+    worst = _compare("result", out.masked_fill(spared, torch.nan), expected, bound)
+    if lse is not None:
+        if (lse.shape, lse.dtype) != (request.lse_shape, torch.float32):
+            raise AssertionError(f"the logsumexp is {lse.dtype} {list(lse.shape)}")
+        lse, expected_lse = (t.masked_fill(t == torch.inf, torch.nan) for t in (lse, expected_lse))
+        lse_bound = 2**-22 * expected_lse.abs() + row_error.reshape(lse.shape)
+        worst = max(worst, _compare("logsumexp", lse, expected_lse, lse_bound))
+    return worst
+
+
+def _logit_error(request: Request, scale: float, bias_scale: float) -> Tensor:
+    terms = ("a", "b", "x", "bias", "scale_tensor")
+    magnitudes = {name: tensor.abs() for name, tensor in request.tensors.items() if name in terms}
+    plain = replace(request, tensors=magnitudes, causal=False)
+    k = magnitudes["a"].shape[-1] if "a" in magnitudes else 0
+    return 2e-5 + 2**-23 * (4 + k / 16) * reference.logits(plain, abs(scale), abs(bias_scale), torch.float64)
+
+
+def _compare(what: str, got: Tensor, expected: Tensor, bound: Tensor) -> float:
+    same = (got == expected) | (got.isnan() & expected.isnan())
+    share = ((got - expected).abs() / bound).nan_to_num(torch.inf, torch.inf).masked_fill(same, 0)
+    worst = float(share.max()) if share.numel() else 0.0
+    if worst > 1:
+        at = tuple(int(i) for i in torch.unravel_index(share.argmax(), share.shape))
+        raise AssertionError(
+            f"{int((share > 1).sum())} of the {what}'s {share.numel()} elements are wrong. At {list(at)} it is "
+            f"{float(got[at])}, but should be {float(expected[at])} within {float(bound[at]):.3g}"
+        )
+    return worst

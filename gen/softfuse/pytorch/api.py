@@ -1,0 +1,225 @@
+"""The public calls. A warm one is a dictionary look-up, an allocation and a launch."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from softfuse import driver
+from softfuse.expr import evaluate
+from softfuse.plan import Config, plan_of
+from softfuse.problem import HOPPER
+from softfuse.pytorch import overlap, reference
+from softfuse.pytorch.call import GpuCall
+from softfuse.pytorch.lower import lower
+from softfuse.pytorch.request import INPUTS, Request, check, label
+
+Result = Tensor | tuple[Tensor, Tensor]
+
+_FLOAT32_MAX, _FLOAT32_LEAST = torch.finfo(torch.float32).max, 2.0**-149
+_MOST_CALLS = 4096
+_calls: dict[tuple[Any, ...], GpuCall] = {}
+
+
+def matmul_softmax(
+    a: Tensor,
+    b: Tensor,
+    *,
+    scale: float | Tensor = 1.0,
+    bias: Tensor | None = None,
+    bias_scale: float = 1.0,
+    mask: Tensor | None = None,
+    lengths: Tensor | None = None,
+    causal: bool | str = False,
+    sink: Tensor | None = None,
+    score_mod: None = None,
+    log: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    strategy: str = "auto",
+) -> Result:
+    """softmax(scale * (a @ b) + bias_scale * bias) along the last axis, for a [..., M, K] and b [..., K, N].
+
+    `mask`, `lengths` and `causal` hide positions. docs/api.md describes every argument.
+    """
+    logit_arguments = scale, bias, bias_scale, mask, lengths, sink, score_mod, out
+    return _run("matmul_softmax", (a, b), logit_arguments, (strategy, causal, log, return_lse, out_dtype))
+
+
+def softmax(
+    x: Tensor,
+    dim: int = -1,
+    *,
+    scale: float | Tensor = 1.0,
+    bias: Tensor | None = None,
+    bias_scale: float = 1.0,
+    mask: Tensor | None = None,
+    lengths: Tensor | None = None,
+    causal: bool | str = False,
+    sink: Tensor | None = None,
+    score_mod: None = None,
+    log: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Result:
+    """softmax(scale * x + bias_scale * bias) along `dim`. `out=x` works in place.
+
+    `mask`, `lengths` and `causal` hide positions. docs/api.md describes every argument.
+    """
+    logit_arguments = scale, bias, bias_scale, mask, lengths, sink, score_mod, out
+    return _run("softmax", (x,), logit_arguments, (dim, causal, log, return_lse, out_dtype))
+
+
+def _run(op: str, inputs: tuple[Any, ...], logit_arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Result:
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_run)(op, inputs, logit_arguments, options)  # type: ignore[no-any-return]
+    given, options, values = _gather(op, inputs, logit_arguments, options)
+    scale, bias_scale = values
+    key = [op, options, type(options[0]), torch.is_grad_enabled(), forward_ad._current_level]
+    try:
+        for tensor in given:
+            if tensor is None:
+                key.append(None)
+            else:
+                values.append(address := tensor.data_ptr())
+                key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15
+                key += tensor.requires_grad, tensor.is_neg()
+        call = _calls.get(tuple(key))
+    except (AttributeError, TypeError, RuntimeError) as error:
+        request = _checked(op, given, options)
+        if request.device.type == "cuda":
+            raise TypeError(f"softfuse.{op} needs ordinary tensors that own their memory: {error}") from error
+        return reference.run(request, scale, bias_scale)
+
+    if call is None:
+        request = _checked(op, given, options)
+        if not _launches(request):
+            return reference.run(request, scale, bias_scale)
+        call = GpuCall(request)
+        if len(_calls) >= _MOST_CALLS:
+            _calls.clear()
+        if forward_ad._current_level < 0:  # a tangent does not show in the key
+            _calls[tuple(key)] = call
+    return call(given, values)
+
+
+def _gather(
+    op: str, inputs: tuple[Any, ...], logit_arguments: tuple[Any, ...], options: tuple[Any, ...]
+) -> tuple[tuple[Any, ...], tuple[Any, ...], list[float]]:
+    """Sorts the arguments into tensors, options and the two scalars."""
+    scale, bias, bias_scale, mask, lengths, sink, score_mod, out = logit_arguments
+    if score_mod is not None:
+        raise ValueError(f"score_mod={score_mod!r} is not supported yet. Pass an additive term as bias")
+    scale_tensor = None
+    if type(scale) is not float or not abs(scale) <= _FLOAT32_MAX:
+        scale_tensor, scale = (scale, 1.0) if isinstance(scale, Tensor) else (None, _number("scale", scale))
+    if type(bias_scale) is not float or bias_scale != 1.0:
+        bias_scale = _number("bias_scale", bias_scale)
+        bias = bias if bias_scale else None
+    if torch._C._is_any_autocast_enabled():
+        inputs, options = _autocast(op, inputs, options, out)
+    return (*inputs, bias, mask, lengths, sink, scale_tensor, out), options, [scale, bias_scale]
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not abs(value) <= _FLOAT32_MAX:
+        raise ValueError(f"{name} must be finite in float32, not {value}")
+    # A bias_scale that rounded to 0 would turn a bias of -inf into NaN.
+    return math.copysign(max(abs(float(value)), _FLOAT32_LEAST), value) if value else 0.0
+
+
+def _autocast(
+    op: str, inputs: tuple[Any, ...], options: tuple[Any, ...], out: Any
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    kind = inputs[0].device.type if all(isinstance(tensor, Tensor) for tensor in inputs) else None
+    if kind not in ("cpu", "cuda") or not torch.is_autocast_enabled(kind):
+        return inputs, options
+    if op == "softmax":
+        return inputs, (*options[:-1], torch.float32) if options[-1] is None and out is None else options
+    dtype = torch.get_autocast_dtype(kind)
+    return tuple(t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in inputs), options
+
+
+def _checked(op: str, given: tuple[Any, ...], options: tuple[Any, ...]) -> Request:
+    request = check(op, given, options)
+    if "out" in request.tensors:
+        overlap.check_out(request.tensors)
+    if request.device.type == "cuda" or "out" in request.tensors:
+        for name, tensor in request.tensors.items():
+            dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+            if dual or (tensor.requires_grad and torch.is_grad_enabled()):
+                raise ValueError(
+                    f"{label(name)} requires a gradient, which softfuse.{op} cannot yet give on a GPU or with out=. "
+                    f"Call it under torch.no_grad(), or pass {label(name)}.detach()"
+                )
+    return request
+
+
+def _launches(request: Request) -> bool:
+    return request.device.type == "cuda" and 0 not in request.shape
+
+
+def describe_call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Request, float, float]:
+    """The request that op(*args, **kwargs) makes, with its scale and bias_scale."""
+    functions: dict[str, Callable[..., Result]] = {"matmul_softmax": matmul_softmax, "softmax": softmax}
+    name = next((name for name, function in functions.items() if op is function or op == name), None)
+    if name is None:
+        raise ValueError(f"op must be one of softfuse's {list(functions)}, or its name, not {op!r}")
+    bound = inspect.signature(functions[name]).bind(*args, **kwargs)
+    bound.apply_defaults()
+
+    def pick(*names: str) -> tuple[Any, ...]:
+        return tuple(bound.arguments[argument] for argument in names)
+
+    logit_arguments = pick("scale", "bias", "bias_scale", "mask", "lengths", "sink", "score_mod", "out")
+    options = pick("dim" if name == "softmax" else "strategy", "causal", "log", "return_lse", "out_dtype")
+    given, options, (scale, bias_scale) = _gather(name, pick(*INPUTS[name]), logit_arguments, options)
+    return check(name, given, options), scale, bias_scale
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`config` is None where no kernel runs."""
+
+    strategy: str
+    reason: str
+    config: Config | None = None
+    launches: int = 0
+    workspace_bytes: int = 0
+    copied: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [f"{self.strategy}, because {self.reason}"]
+        if self.config:
+            lines.append(f"kernel: {self.config.summary}")
+            lines.append(f"launches: {self.launches}, workspace: {self.workspace_bytes} bytes")
+        if self.copied:
+            lines.append(f"copied first, to align it for TMA: {', '.join(self.copied)}")
+        return "\n".join(lines)
+
+
+def explain(op: Callable[..., Result] | str, *args: Any, **kwargs: Any) -> Explanation:
+    """The kernel that op(*args, **kwargs) would run, and why. Meta tensors stand for ones on an H100."""
+    request, _, _ = describe_call(op, args, kwargs)
+    if request.device.type not in ("cuda", "meta"):
+        return Explanation("pytorch", f"tensors on {request.device} run the plain PyTorch definition")
+    if 0 in request.shape:
+        return Explanation("none", "the result is empty")
+    device = HOPPER if request.device.type == "meta" else driver.gpu(request.device.index).device
+    lowered = lower(request)
+    problem = lowered.pieces[0].problem
+    choice = lowered.choose(problem, device)
+    plan = plan_of(choice.config)
+    workspace = evaluate(plan.workspace_bytes, plan.resolve(problem.values(device)))
+    launches = len(plan.launches) * len(lowered.pieces)
+    return Explanation(choice.config.strategy, choice.reason, choice.config, launches, workspace, lowered.copied)

@@ -1,0 +1,154 @@
+"""A call's arguments, checked against the contract and lined up with the logits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse.matmul.choose import STRATEGIES
+from softfuse.problem import CAUSAL_CODES, SIZE_LIMIT
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INPUTS = {"matmul_softmax": ("a", "b"), "softmax": ("x",)}
+OPTIONAL = ("bias", "mask", "lengths", "sink", "scale_tensor", "out")
+
+
+@dataclass(frozen=True)
+class Request:
+    """`tensors` has the arguments that were given. All but `a` and `b` broadcast to `shape`."""
+
+    op: str
+    tensors: dict[str, Tensor]
+    shape: tuple[int, ...]
+    dim: int
+    strategy: str
+    causal: bool | str
+    log: bool
+    return_lse: bool
+    out_dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        return self.shape[: self.dim] + self.shape[self.dim + 1 :]
+
+
+def label(name: str) -> str:
+    return name.removesuffix("_tensor")
+
+
+def check(op: str, given: tuple[Any, ...], options: tuple[Any, ...]) -> Request:
+    """`given` is the operation's inputs, then the OPTIONAL tensors."""
+    selector, causal, log, return_lse, out_dtype = options
+    named = zip((*INPUTS[op], *OPTIONAL), given, strict=True)
+    tensors = {name: value for name, value in named if value is not None or name in INPUTS[op]}
+    first = _check_tensors(tensors)
+    for name, flag in {"log": log, "return_lse": return_lse}.items():
+        if flag not in (False, True):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
+    if causal not in tuple(CAUSAL_CODES):
+        raise ValueError(f"causal must be one of {list(CAUSAL_CODES)}, not {causal!r}")
+
+    if op == "softmax":
+        shape, strategy = tuple(first.shape), "auto"
+        dim = _check_dim(selector, shape, causal, tensors)
+    else:
+        shape, strategy = _product_shape(first, tensors["b"]), selector
+        dim = len(shape) - 1
+        if strategy not in STRATEGIES:
+            raise ValueError(f"strategy must be one of {list(STRATEGIES)}, not {strategy!r}")
+    if causal and len(shape) < 2:
+        raise ValueError(f"causal={causal!r} needs logits of shape [..., M, N], not {list(shape)}")
+    if causal == "bottom_right" and "lengths" in tensors and shape[-2] != shape[-1]:
+        raise ValueError(
+            f"causal='bottom_right' with lengths is ambiguous when M={shape[-2]} and N={shape[-1]} differ. "
+            "To end the diagonal at each length, as with a KV cache, use causal='cache_end'"
+        )
+
+    out_dtype = _check_dtypes(tensors, first.dtype, out_dtype)
+    tensors = _line_up(tensors, shape)
+    return Request(op, tensors, shape, dim, strategy, causal, bool(log), bool(return_lse), out_dtype, first.device)
+
+
+def _check_tensors(tensors: dict[str, Any]) -> Tensor:
+    first_name, first = next(iter(tensors.items()))
+    for name, tensor in tensors.items():
+        name = label(name)
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+        if tensor.is_neg():
+            raise ValueError(f"{name} is a lazily negated view. Pass {name}.resolve_neg()")
+        if tensor.device != first.device:
+            raise ValueError(f"{name} is on {tensor.device} but {first_name} is on {first.device}. Use one device")
+        if any(size >= SIZE_LIMIT for size in tensor.shape):
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, but every dimension must be below 2**31")
+    return first  # type: ignore[no-any-return]
+
+
+def _check_dim(dim: Any, shape: tuple[int, ...], causal: Any, tensors: dict[str, Tensor]) -> int:
+    rank = max(1, len(shape))
+    if not isinstance(dim, int) or isinstance(dim, bool):
+        raise TypeError(f"dim must be an int, not {dim!r}")
+    if not -rank <= dim < rank:
+        raise ValueError(f"dim={dim} is out of range for x of shape {list(shape)}. Use {-rank} to {rank - 1}")
+    for name in ("lengths", "sink", "causal"):
+        if dim % rank != rank - 1 and (causal if name == "causal" else name in tensors):
+            raise ValueError(f"{name} needs dim=-1, not dim={dim}")
+    return dim % rank
+
+
+def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    shapes = f"a has shape {list(a.shape)} and b has shape {list(b.shape)}"
+    if min(a.dim(), b.dim()) < 2 or a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"{shapes}, but they must be [..., M, K] and [..., K, N]. A weight of [N, K] goes in as .mT")
+    rank = max(a.dim(), b.dim())
+    batches = list(zip(*((1,) * (rank - t.dim()) + tuple(t.shape[:-2]) for t in (a, b)), strict=True))
+    if any(left != right and 1 not in (left, right) for left, right in batches):
+        raise ValueError(f"{shapes}, whose batch dimensions do not broadcast: each pair must be equal, or one of them 1")
+    return (*(right if left == 1 else left for left, right in batches), a.shape[-2], b.shape[-1])
+
+
+def _check_dtypes(tensors: dict[str, Tensor], dtype: torch.dtype, out_dtype: Any) -> torch.dtype:
+    if out_dtype is not None and out_dtype not in FLOATS:
+        raise TypeError(f"out_dtype must be {_either(FLOATS)}, not {out_dtype!r}")
+    allowed: dict[str, tuple[torch.dtype, ...]] = {
+        "b": (dtype,),
+        "bias": (dtype, torch.float32),
+        "mask": (torch.bool,),
+        "lengths": (torch.int32, torch.int64),
+        "sink": (*FLOATS, torch.float64),
+        "scale_tensor": (*FLOATS, torch.float64),
+        "out": FLOATS if out_dtype is None else (out_dtype,),
+    }
+    for name, tensor in tensors.items():
+        if tensor.dtype not in (dtypes := allowed.get(name, FLOATS)):
+            raise TypeError(f"{label(name)} has dtype {tensor.dtype}, but must be {_either(dtypes)}")
+    return tensors["out"].dtype if "out" in tensors else out_dtype or dtype
+
+
+def _either(dtypes: tuple[torch.dtype, ...]) -> str:
+    return " or ".join(dict.fromkeys(map(str, dtypes)))
+
+
+def _line_up(tensors: dict[str, Tensor], shape: tuple[int, ...]) -> dict[str, Tensor]:
+    if "out" in tensors and tensors["out"].shape != shape:
+        raise ValueError(f"out has shape {list(tensors['out'].shape)}, but the result has shape {list(shape)}")
+    if "scale_tensor" in tensors and tensors["scale_tensor"].dim():
+        raise ValueError(f"scale has shape {list(tensors['scale_tensor'].shape)}, but must be a number or 0-d")
+    lined_up = dict(tensors)
+    per_row = (*shape[:-1], 1)
+    for name, target in {"bias": shape, "mask": shape, "sink": per_row, "lengths": shape[:-1]}.items():
+        if name not in tensors:
+            continue
+        own = tuple(tensors[name].shape)
+        ones = (1,) * (len(target) - len(own))
+        padded = own + ones if name == "lengths" else ones + own
+        if len(own) > len(target) or any(size not in (1, full) for size, full in zip(padded, target, strict=True)):
+            end = "first" if name == "lengths" else "last"
+            raise ValueError(f"{name} has shape {list(own)}, but must broadcast to {list(target)} from its {end} axis")
+        if name == "lengths":
+            lined_up[name] = tensors[name].reshape(padded + (1,) * bool(shape))
+    return lined_up

@@ -1,0 +1,35 @@
+"""Renders a config's CUDA source."""
+
+from functools import cache
+
+import jinja2
+from cutlass_library import DataTypeNames, DataTypeTag
+
+from softfuse.matmul.mainloop import STANDARD_COLUMNS, emit_mainloop
+from softfuse.plan import Config, plan_of
+
+
+def describe(config: Config) -> str:
+    spec = config.spec
+    words = [spec.op, f"{DataTypeNames[spec.dtype]} -> {DataTypeNames[spec.out_dtype]}", *["log"] * spec.log]
+    return f"{' '.join(words)}, {config.strategy}: {config.summary}"
+
+
+def render(config: Config) -> str:
+    template = _environment().get_template(f"{config.spec.op}.cu.jinja")
+    return template.render(config=config, spec=config.spec, plan=plan_of(config), description=describe(config))
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("softfuse.templates", ""),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["cpp_type"] = DataTypeTag.__getitem__
+    environment.filters["camel"] = lambda name: name.title().replace("_", "")
+    environment.globals |= {"emit_mainloop": emit_mainloop, "STANDARD_COLUMNS": STANDARD_COLUMNS}
+    return environment

@@ -1,0 +1,1 @@
+"""Softmax of existing logits: its configs, the rules that choose one, and its launch plans."""

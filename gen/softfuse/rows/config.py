@@ -1,0 +1,39 @@
+"""What is compiled into a row kernel. The block's shape is not: the plan works it out at run time."""
+
+from dataclasses import dataclass
+
+from softfuse.problem import Spec
+
+
+@dataclass(frozen=True)
+class RowConfig:
+    """A thread holds `vectors` vectors of `width` elements at a time. See short_rows.cuh and long_rows.cuh."""
+
+    spec: Spec
+    strategy: str  # packed, held or split
+    width: int
+    vectors: int
+    sideways: bool = False  # neighbouring rows, not columns, are neighbours in memory
+    spills: bool = False  # a row may spread to shared memory and to a cluster
+    batched: bool = False  # rows are not evenly spaced in every tensor
+    per_row: bool = True  # lengths, causal, sink and the logsumexp are honoured
+
+    @property
+    def elements(self) -> int:
+        return self.width * self.vectors
+
+    @property
+    def most_threads(self) -> int:
+        return 128 if self.strategy == "packed" else 512
+
+    @property
+    def least_blocks(self) -> int:
+        """Caps the registers, so that enough loads are in flight."""
+        threads_per_sm = 512 if self.spec.bias_dtype or self.spec.masked else 1024
+        return threads_per_sm // self.most_threads
+
+    @property
+    def summary(self) -> str:
+        features = {"sideways": self.sideways, "in shared memory": self.spills, "batched": self.batched}
+        features |= {name: True for name in self.spec.matrices if name != "out"}
+        return ", ".join([f"{self.vectors}x{self.width} elements a thread", *filter(features.get, features)])

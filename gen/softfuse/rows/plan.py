@@ -1,0 +1,127 @@
+"""The launch plan of a row kernel: how many threads, chunks and blocks a row gets."""
+
+from softfuse.expr import Expr
+from softfuse.plan import Condition, Launch, Plan, aligned, common_fields, divisors, integers, make_plan
+from softfuse.problem import size_of
+from softfuse.rows.config import RowConfig
+
+_STATS_BYTES = 8
+_SPAN_BYTES = 16 * 1024  # of input and output together, in a packed block
+_PART_BYTES = 64 * 1024  # of a spilled row in one block, so that three blocks share an SM
+
+
+def dense(tensor: str, size: int) -> Expr:
+    """Whether the rows of every batch follow each other without gaps."""
+    tests, extent = [f"{tensor}.column == {size}"], f"{size} * n"
+    for member, count in (("row", "m"), ("batch2", "batch2"), ("batch1", "batch1"), ("batch0", "batch0")):
+        tests.append(f"({count} == 1 or {tensor}.{member} == {extent})")
+        extent += f" * {count}"
+    return " and ".join(tests)
+
+
+def whole_vectors(tensor: str, size: int, width: int) -> Expr:
+    """Whether every row starts and ends on a vector's boundary."""
+    return f"n % {width} == 0 and {aligned(tensor, ['row'], min(16, width * size))}"
+
+
+@make_plan.register
+def _row_plan(config: RowConfig) -> Plan:
+    shape = _packed if config.strategy == "packed" else _long
+    definitions, conditions, launches, extra = shape(config)
+    # See row_team.cuh.
+    team = {
+        "warp_lanes": "max(1, 32 // block_rows)" if config.sideways else "min(lanes, 32)",
+        "peers": "(warp_lanes - 1) * block_rows" if config.sideways else "warp_lanes - 1",
+    }
+    if config.strategy != "packed":
+        team |= _boards(config)
+    if not config.batched:
+        conditions.append(Condition("batch == 1", "evenly spaced rows"))
+    if not config.per_row:
+        unused = "causal + lengths.present + sink.present + lse.present == 0"
+        conditions.append(Condition(unused, "no lengths, causal, sink or logsumexp"))
+    conditions.append(Condition(f"{launches[0].shared_bytes} <= shared_bytes", "a row to fit shared memory"))
+    fields = [
+        *common_fields("x"),
+        *divisors("batch_rows", "lanes", "block_rows", "warp_lanes", "parts", "row_length"),
+        *integers("rows", "peers", *extra),
+    ]
+    definitions = {"rows": "batch * m", "batch_rows": "m", "row_length": "n"} | definitions | team
+    workspace = f"rows * parts * {_STATS_BYTES}" if config.strategy == "split" else "0"
+    return Plan(tuple(definitions.items()), tuple(conditions), tuple(fields), launches, workspace_bytes=workspace)
+
+
+_Shape = tuple[dict[str, Expr], list[Condition], tuple[Launch, ...], tuple[str, ...]]
+
+
+def _packed(config: RowConfig) -> _Shape:
+    sizes = {"x": size_of(config.spec.dtype), "out": size_of(config.spec.out_dtype)}
+    fitting = f"{_SPAN_BYTES} // (n * {sum(sizes.values())} * block_rows)"
+    definitions = {
+        "lanes": f"min(32, ceil_pow2(ceil_div(n, {config.elements})))",
+        "block_rows": f"{config.most_threads} // lanes",
+        "parts": "1",
+        # Smaller spans where whole ones would leave SMs idle.
+        "span_rows": f"block_rows * max(1, min({fitting}, rows // (block_rows * sms * 8)))",
+        "input_bytes": f"round_up(span_rows * n * {sizes['x']}, 16) + 16",
+    }
+    conditions = [Condition(f"n <= 32 * {config.elements}", f"N <= {32 * config.elements}")]
+    for tensor, size in sizes.items():
+        conditions.append(Condition(dense(tensor, size), f"dense rows of {tensor}"))
+        conditions.append(Condition(whole_vectors(tensor, size, config.width), f"rows of {tensor} in whole vectors"))
+    shared = f"input_bytes + span_rows * n * {sizes['out']} + 32"
+    launch = Launch("softmax_packed_rows", "ceil_div(rows, span_rows)", str(config.most_threads), shared)
+    return definitions, conditions, (launch,), ("span_rows", "input_bytes")
+
+
+def _long(config: RowConfig) -> _Shape:
+    size, most = size_of(config.spec.out_dtype), config.most_threads
+    ragged = f"(0 if {aligned('out', ['row'])} else {config.width - 1})"
+    definitions = {"shares": f"ceil_div(n + {ragged}, {config.elements})"}  # of one thread's chunk, in a row
+    if config.sideways:
+        # 32 rows fill a warp's loads. Fewer leave more room for long ones.
+        room = f"largest_cluster * {_PART_BYTES} // (n * {size})" if config.strategy == "held" else "32"
+        definitions["side"] = f"min(32, ceil_pow2(rows), max({32 // size}, ceil_pow2({room} + 1) // 2))"
+    else:
+        definitions["side"] = "1"
+
+    if config.strategy == "split":
+        definitions["parts"] = f"min(ceil_div(shares * side, {most}), max(4, ceil_div(sms * 4 * side, rows)))"
+    elif config.spills:
+        to_fit = f"ceil_div(shares * side * {config.elements * size}, {_PART_BYTES})"
+        to_fill = f"min(sms * side // rows, shares * side // {most // 2})"
+        definitions["parts"] = f"min(largest_cluster, ceil_pow2(max(1, {to_fit}, ceil_pow2({to_fill} + 1) // 2)))"
+    else:
+        definitions["parts"] = "1"
+
+    # Several small blocks to an SM keep memory busy while one of them merges.
+    threads = f"({most // 2} if rows * parts > sms * side * 2 and parts < largest_cluster else {most})"
+    definitions |= {
+        "chunks": f"ceil_div(shares * side, parts * {threads})" if config.spills or config.strategy == "split" else "1",
+        "wanted": "ceil_div(shares, parts * chunks)",
+        "lanes": "round_up(wanted, 32 // side) if wanted * side > 32 else ceil_pow2(wanted)",
+        "block_rows": "side if lanes * side > 32 else 128 // lanes",
+    }
+    conditions = [
+        Condition(f"lanes * block_rows <= {most}", "a row to fit a block's registers"),
+        Condition(f"parts * chunks * lanes * {config.elements} < 1 << 31", "N, rounded up to whole blocks, below 2**31"),
+    ]
+    if config.width > 1:
+        conditions.append(Condition(f"out.column == {size}", "contiguous rows of out"))
+
+    blocks, block = "ceil_div(rows, block_rows) * parts", "lanes * block_rows"
+    extra = ("chunks", "block_board", "board_bytes")
+    if config.strategy == "split":
+        launches = tuple(Launch(f"softmax_{job}_parts", blocks, block, "board_bytes") for job in ("measure", "write"))
+        return definitions, conditions, launches, extra
+    conditions.append(Condition("parts <= lanes", "a thread for each block of the cluster"))
+    shared = f"board_bytes + (chunks - 1) * {block} * {config.elements * size + 4}"
+    return definitions, conditions, (Launch("softmax_held_rows", blocks, block, shared, cluster="parts"),), extra
+
+
+def _boards(config: RowConfig) -> dict[str, Expr]:
+    cluster_board = "parts * block_rows" if config.spills else "0"
+    return {
+        "block_board": "lanes // warp_lanes * block_rows",
+        "board_bytes": f"round_up((block_board + {cluster_board}) * {_STATS_BYTES}, 16)",
+    }

@@ -1,0 +1,1 @@
+"""Jinja templates, and in include/ the CUDA headers that they configure."""

@@ -1,0 +1,191 @@
+// Hopper's mainloop: one thread feeds a ring of stages by TMA, and warpgroups take turns at WGMMA,
+// a tile each, so that one's epilogue hides behind another's products.
+//
+// The MMA and the shared-memory layouts are those of CUTLASS's collective, P::Collective. Its
+// loads are not: they need host code, and they fetch both operands for every tile.
+//
+// A stage is 64 steps of K. With P::kHeldStages > 0, all of a tile's B stays in one of P::kBSlots
+// slots for as long as the following tiles use it, and the ring carries only A. With
+// P::kCluster == 2, two blocks on neighbouring rows each load half of B for both.
+#pragma once
+
+// collective_builder.hpp would bring in every other architecture, and double the compile time.
+#include <cutlass/gemm/collective/collective_mma_decl.hpp>
+#include <cute/tensor.hpp>
+#include <cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp>
+#include <cutlass/gemm/collective/builders/sm90_gmma_builder.inl>
+
+#include "strip_buffer.cuh"
+
+namespace softfuse {
+
+template <class P>
+struct Mainloop {
+  using Collective = typename P::Collective;
+  using Element = typename Collective::TiledMma::ValTypeA;
+  using Position = typename Collective::PipelineState;
+  using Barrier = cutlass::arch::ClusterBarrier;
+
+  static constexpr int kStages = Position::Stages, kDepth = 64, kSkipped = -1;
+  static constexpr bool kHoldsB = P::kHeldStages > 0;
+
+  struct Operands {
+    Element a[kStages][kTileRows * kDepth];
+    Element b[kHoldsB ? P::kBSlots * P::kHeldStages : kStages][P::kColumns * kDepth];
+  };
+
+  struct Signals {
+    TransferBarrier full[kStages];
+    Barrier empty[kStages], turn[P::kGroups];
+    int b_slot[kStages];  // where a tile that starts in this stage finds its B, or kSkipped
+
+    SOFTFUSE_DEVICE void init() {
+      for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(4 * P::kCluster);
+      for (Barrier& barrier : turn) barrier.init(4);
+    }
+  };
+
+  static SOFTFUSE_DEVICE int stages_per_tile(const P& p) { return kHoldsB ? P::kHeldStages : p.k_stages; }
+
+  struct Producer {
+    const P& p;
+    Operands& operands;
+    Signals& signals;
+    int rank;  // in the cluster
+    Position head, tail;
+    Corner held = {-1, 0, 0};
+    int slot = 0;
+    unsigned held_since = 0;
+
+    // A tile that is `skipped` passes through the ring without data. `a_in_ring` says that the
+    // stages it is about to use hold its A already.
+    SOFTFUSE_DEVICE void load(Corner tile, bool skipped, bool a_in_ring) {
+      const bool loads_a = !skipped && !a_in_ring;
+      const bool loads_b = !skipped && (!kHoldsB || tile.batch != held.batch || tile.column != held.column);
+      if (kHoldsB && loads_b) {
+        // The slot is free once every tile before the ones that share the current B is done.
+        reclaim(P::kBSlots == 2 ? head.count() - held_since : 0);
+        held = tile, held_since = head.count(), slot = (slot + 1) % P::kBSlots;
+      }
+      const Batch batch(p, tile.batch);
+      const MapBatch a_batch(p.a, batch), b_batch(p.b, batch);
+      _Pragma("unroll 1")
+      for (int step = 0; step < stages_per_tile(p); ++step, ++head) {
+        reclaim(kStages - 1);
+        const int stage = head.index(), k = step * kDepth;
+        TransferBarrier& full = signals.full[stage];
+        if (step == 0) signals.b_slot[stage] = skipped ? kSkipped : slot;
+        full.arrive_and_expect_tx(loads_a * sizeof(operands.a[0]) + loads_b * sizeof(operands.b[0]));
+        if (loads_a)
+          load_box(p.a_map, full, operands.a[stage], P::kAKMajor ? k : tile.row, P::kAKMajor ? tile.row : k, a_batch);
+        if (loads_b) load_b(full, operands.b[kHoldsB ? slot * P::kHeldStages + step : stage], k, tile.column, b_batch);
+      }
+    }
+
+   private:
+    // Waits until at most `in_use` stages are still being read.
+    SOFTFUSE_DEVICE void reclaim(unsigned in_use) {
+      for (; head.count() - tail.count() > in_use; ++tail) signals.empty[tail.index()].wait(tail.phase());
+    }
+
+    SOFTFUSE_DEVICE void load_b(TransferBarrier& full, Element* to, int k, int column, MapBatch z) const {
+      const auto copy = [&](Element* part, int x, int y) {
+        constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+        if constexpr (P::kCluster == 1) load_box(p.b_map, full, part, x, y, z);
+        else cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&p.b_map, raw(full), 0b11, kHint, part, x, y, z.inner, z.middle, z.outer);
+      };
+      if constexpr (P::kBKMajor) {
+        const int own = rank * P::kColumns / P::kCluster;
+        copy(to + own * kDepth, k, column + own);
+      } else {
+        constexpr int kWidth = cute::size<0>(typename Collective::SmemLayoutAtomB{});
+        const int own = rank * kDepth / P::kCluster;
+        SOFTFUSE_UNROLL
+        for (int x = 0; x < P::kColumns; x += kWidth) copy(to + x * kDepth + own * kWidth, column + x, k + own);
+      }
+    }
+  };
+
+  struct Consumer {
+    const P& p;
+    Operands& operands;
+    Signals& signals;
+    int group;
+    int turn_phase = group == 0;
+    unsigned step = group * stages_per_tile(p) % (2 * kStages);  // its stage, in a ring of two phases
+    int slot;
+
+    // Waits for the warpgroup's next tile. Returns whether to multiply it: a skipped tile is over.
+    SOFTFUSE_DEVICE bool begin_tile() {
+      signals.turn[group].wait(turn_phase);
+      turn_phase ^= 1;
+      await_stage();
+      slot = __shfl_sync(kAllLanes, signals.b_slot[step % kStages], 0);
+      if (slot != kSkipped) return true;
+      _Pragma("unroll 1")
+      for (int i = 0; i < stages_per_tile(p); ++i, advance()) {
+        await_stage();
+        __syncwarp();
+        release(step % kStages);
+      }
+      end_turn();
+      return false;
+    }
+
+    SOFTFUSE_DEVICE void multiply(FragmentOf<P>& x) {
+      using namespace cute;
+      typename Collective::TiledMma mma;
+      const auto thread = mma.get_slice(0);
+      const auto shape = partition_shape_C(mma, take<0, 2>(typename Collective::TileShape{}));
+      auto products = make_tensor(make_rmem_ptr(x.value), shape);
+      const auto issue = [&](int i) {
+        const int stage = step % kStages;
+        Element* const b_stage = operands.b[kHoldsB ? slot * P::kHeldStages + i : stage];
+        const auto a = thread.partition_fragment_A(
+            make_tensor(make_smem_ptr(operands.a[stage]), take<0, 2>(typename Collective::SmemLayoutA{})));
+        const auto b = thread.partition_fragment_B(
+            make_tensor(make_smem_ptr(b_stage), take<0, 2>(typename Collective::SmemLayoutB{})));
+        warpgroup_arrive();
+        SOFTFUSE_UNROLL
+        for (int k = 0; k < size<2>(a); ++k) {
+          gemm(mma, a(_, _, k), b(_, _, k), products);
+          mma.accumulate_ = GMMA::ScaleOut::One;
+        }
+        warpgroup_commit_batch();
+        advance();
+        return stage;
+      };
+
+      mma.accumulate_ = GMMA::ScaleOut::Zero;
+      int previous = issue(0);
+      _Pragma("unroll 1")
+      for (int i = 1; i < stages_per_tile(p); ++i) {
+        await_stage();
+        const int stage = issue(i);
+        warpgroup_wait<1>();
+        release(previous);
+        previous = stage;
+      }
+      end_turn();
+      warpgroup_wait<0>();
+      warpgroup_fence_operand(products);
+      release(previous);
+    }
+
+   private:
+    SOFTFUSE_DEVICE void await_stage() { signals.full[step % kStages].wait(step / kStages); }
+    SOFTFUSE_DEVICE void advance() { step = step + 1 == 2 * kStages ? 0 : step + 1; }
+
+    SOFTFUSE_DEVICE void release(int stage) {
+      if constexpr (P::kCluster > 1) signals.empty[stage].arrive(lane(), lane() < P::kCluster);
+      else if (lane() == 0) signals.empty[stage].arrive();
+    }
+
+    SOFTFUSE_DEVICE void end_turn() {
+      if (lane() == 0) signals.turn[(group + 1) % P::kGroups].arrive();
+      step = (step + (P::kGroups - 1) * stages_per_tile(p)) % (2 * kStages);
+    }
+  };
+};
+
+}  // namespace softfuse

@@ -1,0 +1,62 @@
+// `resweep`: the logits are computed twice. One sweep along the rows finds their max and sum, and
+// the next writes the results. A band has a tile for each warpgroup, and they share B.
+#pragma once
+
+#include "matmul_softmax.cuh"
+
+namespace softfuse {
+
+template <class P>
+struct Resweep {
+  struct Order : Runs<P> {
+    SOFTFUSE_DEVICE Order(const P& p) : Runs<P>(p, blockIdx.x, 0) {}
+
+    SOFTFUSE_DEVICE int count() const { return this->bands * 2 * this->p.tiles.value * P::kGroups; }
+    SOFTFUSE_DEVICE int sweep(int j) const { return this->p.tiles.quotient(j / P::kGroups); }
+
+    SOFTFUSE_DEVICE Corner tile(int j) const {
+      Corner tile = this->corner(this->first_band + sweep(j) / 2, this->p.tiles.remainder(j / P::kGroups));
+      tile.row += j % P::kGroups * kTileRows;
+      return tile;
+    }
+
+    // In a ring of whole rotations, a stage meets the same warpgroup on every lap. Tiles are
+    // skipped from the right, so one to the left in the same sweep has been loaded.
+    SOFTFUSE_DEVICE bool a_in_ring(int j, int stages) const {
+      constexpr int kRotation = P::kGroups * P::kHeldStages;
+      return stages % kRotation == 0 && this->p.tiles.remainder(j / P::kGroups) >= stages / kRotation;
+    }
+  };
+
+  const Warp<P, Order>& warp;
+  float top[2];
+  Stats seen[2];
+  Normalizer<P::kLog> normalize[2];
+
+  template <class Strip>
+  SOFTFUSE_DEVICE void take(int j, Strip& x) {
+    const Corner strip = warp.strip(j);
+    const bool writes = warp.order.sweep(j) % 2;
+    Stats own[2];
+    if (strip.column == 0) {
+      SOFTFUSE_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        if (writes) normalize[r] = {seen[r].max, warp.close(strip, r, seen[r])};
+        else top[r] = minus_infinity(), seen[r] = Stats::empty();
+      }
+    }
+    if (writes) {
+      x.exponentiate(top, own);
+      warp.store(strip, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
+    } else {
+      x.raise_to_max(top);
+      x.exponentiate(top, own);
+      SOFTFUSE_UNROLL
+      for (int r = 0; r < 2; ++r) seen[r].merge(own[r]);
+    }
+  }
+
+  SOFTFUSE_DEVICE void finish(int) {}
+};
+
+}  // namespace softfuse

@@ -1,0 +1,38 @@
+// Which tiles a block computes, and in what order. Its warpgroups take them in rotation.
+//
+// A band is the rows that a cluster works on together. Bands are numbered through all batches.
+#pragma once
+
+#include "fragment.cuh"
+
+namespace softfuse {
+
+template <class P>
+struct Schedule {
+  const P& p;
+  int cluster = blockIdx.x / P::kCluster;
+
+  SOFTFUSE_DEVICE Corner corner(int band, int column_tile) const {
+    const int row = p.bands_per_batch.remainder(band) * P::kBandRows + blockIdx.x % P::kCluster * kTileRows;
+    return {p.bands_per_batch.quotient(band), row, column_tile * P::kColumns};
+  }
+
+  // Whether tile j finds its A in the ring, left there by an earlier tile.
+  SOFTFUSE_DEVICE bool a_in_ring(int, int) const { return false; }
+};
+
+// Teams of `width` clusters share the bands out in runs, so that consecutive tiles use the same B.
+template <class P>
+struct Runs : Schedule<P> {
+  int team, member, first_band, bands;
+
+  SOFTFUSE_DEVICE Runs(const P& p, int team, int member) : Schedule<P>{p}, team(team), member(member) {
+    first_band = team * p.run_length + min(team, p.longer_runs);
+    bands = p.run_length + (team < p.longer_runs);
+  }
+
+  SOFTFUSE_DEVICE int count() const { return bands; }
+  SOFTFUSE_DEVICE Corner tile(int j) const { return this->corner(first_band + j, member); }
+};
+
+}  // namespace softfuse

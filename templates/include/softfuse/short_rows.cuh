@@ -1,0 +1,86 @@
+// `packed`: softmax of short, dense rows. A block's rows are one span of memory, which moves in
+// 16-byte units whatever N is. In shared memory, each lane takes neighbouring vectors of one row.
+#pragma once
+
+#include "row_chunk.cuh"
+#include "row_team.cuh"
+
+namespace softfuse {
+
+// A span of global memory and its image in shared memory, equally far from a 16-byte boundary.
+struct Span {
+  char* global;
+  char* shared;
+  int bytes;
+
+  SOFTFUSE_DEVICE Span(const View& view, int first_row, int row_bytes, int rows, char* buffer)
+      : global(view.data + 1ll * first_row * row_bytes), shared(buffer + misalignment(global)), bytes(rows * row_bytes) {}
+
+  // Calls f(offset) for the thread's share of the 16-byte units that touch the span.
+  template <class F>
+  SOFTFUSE_DEVICE void each_unit(F f) const {
+    for (int offset = 16 * threadIdx.x - misalignment(global); offset < bytes; offset += 16 * blockDim.x) f(offset);
+  }
+
+  SOFTFUSE_DEVICE void fetch(int offset) const {
+    const unsigned to = __cvta_generic_to_shared(shared + offset);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global + offset) : "memory");
+  }
+};
+
+// Whether any column from `element` to `last` of the block's span is visible.
+template <class P>
+SOFTFUSE_DEVICE bool any_visible(const P& p, int first_row, int element, int last) {
+  const int row = p.row_length.quotient(element);
+  if (p.row_length.quotient(last) != row) return true;
+  const RowPlace<P> place(p, first_row + row);
+  return element - row * p.n < visible_end(p, place.batch, place.row);
+}
+
+template <class P>
+SOFTFUSE_DEVICE void packed_rows(const P& p) {
+  using In = Line<typename P::In, P::kWidth, true>;
+  using Out = Line<typename P::Out, P::kWidth, true>;
+  extern __shared__ __align__(16) char memory[];
+  await_earlier_kernels();
+  const int first_row = blockIdx.x * p.span_rows, rows = min(p.span_rows, p.rows - first_row);
+  const Span x(p.x, first_row, p.n * In::kSize, rows, memory);
+  const Span out(p.out, first_row, p.n * Out::kSize, rows, memory + p.input_bytes);
+
+  if (P::kPerRow && rows_end_early(p)) {
+    x.each_unit([&](int offset) {
+      if (any_visible(p, first_row, max(offset, 0) / In::kSize, (offset + 15) / In::kSize)) x.fetch(offset);
+    });
+  } else {
+    x.each_unit([&](int offset) { x.fetch(offset); });
+  }
+  const float scale = read_scale(p);
+  const RowTeam<P> team(p);
+  const int first = team.lane * P::kVectors * P::kWidth;
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+
+  for (int base = 0; base < rows; base += p.block_rows.value) {
+    const int row = base + team.row, n = row < rows ? p.n : 0;
+    const RowPlace<P> place(p, first_row + row);
+    const int end = P::kPerRow && n ? visible_end(p, place.batch, place.row) : n;
+    RowChunk<P> values;
+    values.load(p, In{x.shared + row * p.n * In::kSize, In::kSize}, place.batch, place.row, scale, first, P::kWidth, end);
+    const Stats own = values.exponentiate();
+    Stats whole = team.merge_in_warp(own);
+    if constexpr (P::kPerRow) whole = close_row(p, place.flat_batch, place.row, whole, n && team.lane == 0);
+    const Normalizer<P::kLog> normalize(own.max, whole);
+    const Out line{out.shared + row * p.n * Out::kSize, Out::kSize};
+    SOFTFUSE_UNROLL
+    for (int v = 0; v < P::kVectors; ++v) line.write(first + v * P::kWidth, n, values.vector(v, normalize));
+  }
+  __syncthreads();
+
+  constexpr int kUnit = 16 / Out::kSize;
+  const Line<typename P::Out, kUnit, false> whole_span{out.global, Out::kSize};
+  out.each_unit([&](int offset) {
+    whole_span.write(offset / Out::kSize, rows * p.n, as<Packed<typename P::Out, kUnit>>(out.shared + offset));
+  });
+}
+
+}  // namespace softfuse

@@ -1,0 +1,108 @@
+// The (max, sum) of part of a row: how to get it, merge it and normalize by it.
+//
+// Max and sum stay apart to the end, because `max + log(sum)` loses the sum beside a huge max.
+// fmaxf drops NaN, so a NaN logit travels in the sum. So does +inf, as exp(inf - inf).
+#pragma once
+
+#include "number.cuh"
+
+namespace softfuse {
+
+// What to subtract from logits whose max is `max`. With nothing visible that is 0, since
+// -inf - -inf is NaN.
+SOFTFUSE_DEVICE float origin(float max) { return max == minus_infinity() ? 0.f : max; }
+
+// exp(x - max). Subtracting comes first: finfo.min * log2(e) is -inf.
+SOFTFUSE_DEVICE float exp_below(float x, float max) { return exp2_fast((x - origin(max)) * kLog2E); }
+
+// Reductions over the lanes whose numbers differ only in the bits of `peers`. All get the same bits.
+template <class Op>
+SOFTFUSE_DEVICE float reduce_across(float x, int peers, Op op) {
+  SOFTFUSE_UNROLL
+  for (int bit = 1; bit < 32; bit *= 2)
+    if (peers & bit) x = op(x, __shfl_xor_sync(kAllLanes, x, bit));
+  return x;
+}
+
+SOFTFUSE_DEVICE float max_across(float x, int peers) {
+  return reduce_across(x, peers, [](float a, float b) { return fmaxf(a, b); });
+}
+
+SOFTFUSE_DEVICE float sum_across(float x, int peers) {
+  return reduce_across(x, peers, [](float a, float b) { return a + b; });
+}
+
+struct alignas(8) Stats {
+  float max;
+  float sum;  // of exp(logit - max)
+
+  static SOFTFUSE_DEVICE Stats empty() { return {minus_infinity(), 0.f}; }
+
+  SOFTFUSE_DEVICE float sum_below(float top) const { return sum * exp_below(max, top); }
+
+  template <int kParts>
+  SOFTFUSE_DEVICE void merge(const Stats (&parts)[kParts]) {
+    float top = max;
+    SOFTFUSE_UNROLL
+    for (const Stats& part : parts) top = fmaxf(top, part.max);
+    *this = {top, sum_below(top)};
+    SOFTFUSE_UNROLL
+    for (const Stats& part : parts) sum += part.sum_below(top);
+  }
+
+  SOFTFUSE_DEVICE void merge(Stats part) { merge<1>({part}); }
+
+  SOFTFUSE_DEVICE Stats across(int peers) const {
+    const float top = max_across(max, peers);
+    return {top, sum_across(sum_below(top), peers)};
+  }
+
+  // Merges parts first, first + step, ... below `count`, which lie `stride` apart in memory.
+  static SOFTFUSE_DEVICE Stats gather(const Stats* parts, int first, int step, int count, int stride = 1) {
+    constexpr int kInFlight = 4;
+    Stats stats = first < count ? parts[first * stride] : empty();
+    for (int i = first + step; i < count; i += kInFlight * step) {
+      Stats some[kInFlight];
+      SOFTFUSE_UNROLL
+      for (int j = 0; j < kInFlight; ++j) some[j] = i + j * step < count ? parts[(i + j * step) * stride] : empty();
+      stats.merge(some);
+    }
+    return stats;
+  }
+
+  SOFTFUSE_DEVICE float logsumexp() const { return max + __logf(sum); }
+};
+
+// Turns provisional values into results. A provisional value is exp(logit - own max), or with kLog
+// `logit - own max`, where "own" is the part of the row that the value was computed with. It can
+// wait in the output's type, which a raw logit cannot.
+template <bool kLog>
+struct Normalizer {
+  float amount;
+
+  Normalizer() = default;
+  SOFTFUSE_DEVICE Normalizer(float own_max, Stats row) {
+    if constexpr (kLog) amount = own_max - origin(row.max) - __logf(row.sum);
+    else amount = __fdividef(exp_below(own_max, row.max), row.sum);
+    if (row.sum == 0) amount = 0;
+  }
+
+  SOFTFUSE_DEVICE float operator()(float x) const { return kLog ? x + amount : x * amount; }
+
+  template <class T>
+  SOFTFUSE_DEVICE Pair<T> packed(Pair<T> pair) const {
+    using N = Number<T>;
+    if constexpr (kLog || sizeof(Bits<T>) == 4) {
+      const float2 x = N::unpack(pair);
+      return N::pack((*this)(x.x), (*this)(x.y));
+    } else {
+      // Split in two 16-bit terms, the factor adds no rounding of its own, and a pair costs two
+      // instructions where unpacking costs five.
+      const Pair<T> high = N::pack(amount, amount);
+      const float rest = amount - N::unpack(high).x;
+      return N::fma(pair, high, N::fma(pair, N::pack(rest, rest), 0));
+    }
+  }
+};
+
+}  // namespace softfuse

@@ -1,0 +1,90 @@
+// How one warp's strip lies in shared memory on its way to or from a matrix in global memory.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+#include <cutlass/arch/barrier.h>
+
+#include "fragment.cuh"
+#include "view.cuh"
+
+namespace softfuse {
+
+using TransferBarrier = cutlass::arch::ClusterTransactionBarrier;
+
+SOFTFUSE_DEVICE uint64_t* raw(TransferBarrier& barrier) { return reinterpret_cast<uint64_t*>(&barrier); }
+
+// A tensor map's batch coordinates, innermost first. An axis that broadcasts has size 1 there.
+struct MapBatch {
+  int inner, middle, outer;
+
+  SOFTFUSE_DEVICE MapBatch(const View& view, const Batch& batch)
+      : inner(view.batch_stride[2] ? batch.index[2] : 0),
+        middle(view.batch_stride[1] ? batch.index[1] : 0),
+        outer(view.batch_stride[0] ? batch.index[0] : 0) {}
+};
+
+SOFTFUSE_DEVICE void load_box(const TensorMap& map, TransferBarrier& barrier, void* to, int x, int y, MapBatch z) {
+  constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  cute::SM90_TMA_LOAD_5D::copy(&map, raw(barrier), kHint, to, x, y, z.inner, z.middle, z.outer);
+}
+
+// Access::kBoxes: swizzled boxes of 16 rows by kBoxBytes, side by side, one TMA transfer each.
+template <class T, int kColumns, int kBoxBytes>
+struct Boxes {
+  static constexpr int kSize = sizeof(Bits<T>), kBoxColumns = kBoxBytes / kSize;
+  static constexpr int kCount = (kColumns + kBoxColumns - 1) / kBoxColumns, kPitch = kStripRows * kBoxBytes;
+
+  // `column` is a constant and `own` the lane's share, which stays below the constant's last bit.
+  // The swizzle then costs one XOR per distinct place in a box.
+  static SOFTFUSE_DEVICE int offset(int row, int column, int own) {
+    const int start = row * kBoxBytes + own * kSize;
+    const int swizzled = start ^ (start >> 3 & (kBoxBytes - 16));
+    return (swizzled ^ column % kBoxColumns * kSize) + column / kBoxColumns * kPitch;
+  }
+
+  static SOFTFUSE_DEVICE int pair_offset(int i) {
+    return offset(row_in_strip(i % 2), pair_column(i), first_own_column());
+  }
+
+  // The lane's address for an ldmatrix or stmatrix of pairs i to i + 3.
+  static SOFTFUSE_DEVICE int matrix_offset(int i) { return offset(lane() % 16, pair_column(i), lane() / 16 * 8); }
+};
+
+// Access::kSpans: runs of neighbouring bytes, each as far from a 16-byte boundary as it is in
+// global memory, so that a bulk copy can move it. A span is a row, or the whole strip where the
+// rows are dense.
+template <class T, int kColumns>
+struct Spans {
+  static constexpr int kSize = sizeof(Bits<T>), kPitch = kColumns * kSize + 16;
+
+  char* first;  // the strip's corner in global memory
+  long long row_stride;
+  int columns, count, bytes;
+  bool dense;
+
+  template <class P>
+  SOFTFUSE_DEVICE Spans(const P& p, const View& view, Corner strip, int most_rows = kStripRows)
+      : first(view.at(Batch(p, strip.batch), strip.row, strip.column)),
+        row_stride(view.row_stride),
+        columns(min(kColumns, p.n - strip.column)),
+        dense(row_stride == columns * kSize) {
+    const int rows = min(most_rows, p.m - strip.row);
+    count = dense ? 1 : rows;
+    bytes = columns * kSize * (dense ? rows : 1);
+  }
+
+  SOFTFUSE_DEVICE char* global(int row) const { return first + row * row_stride; }
+
+  SOFTFUSE_DEVICE int offset(int row) const {
+    return dense ? misalignment(first) + row * int(row_stride) : row * kPitch + misalignment(global(row));
+  }
+
+  SOFTFUSE_DEVICE int own_offset(int r) const { return offset(row_in_strip(r)) + first_own_column() * kSize; }
+
+  // Whether every row starts on a pair's boundary, so that pairs can move whole.
+  SOFTFUSE_DEVICE bool pairs_aligned() const { return (misalignment(first) | int(row_stride)) % (2 * kSize) == 0; }
+};
+
+}  // namespace softfuse

@@ -1,0 +1,122 @@
+// Reads a warp's strip of a bias or a mask. The warp fetches its next strip while it works on this one.
+#pragma once
+
+#include "strip_buffer.cuh"
+
+namespace softfuse {
+
+template <class P, class T, Access kAccess, int kBoxBytes>
+struct StripLoad {
+  static constexpr int kPairs = FragmentOf<P>::kPairs, kSize = sizeof(Bits<T>);
+  static constexpr bool kBuffered = kAccess != Access::kNone && kAccess != Access::kStrided;
+  using RowSpans = Spans<T, P::kColumns>;
+
+  const P& p;
+  const View& view;
+  char* buffer;
+  TransferBarrier& arrived;
+  int phase = 0;
+
+  // Starts the copy into the buffer. Each fetch is followed by exactly one read.
+  SOFTFUSE_DEVICE void fetch(Corner strip, const TensorMap* map) {
+    if constexpr (kBuffered) {
+      cutlass::arch::fence_view_async_shared();
+      __syncwarp();
+      if constexpr (kAccess == Access::kBoxes) fetch_boxes(strip, *map);
+      else fetch_spans(strip);
+    }
+  }
+
+  // Calls use(i, pair) on the thread's pairs. Those outside the matrix hold anything.
+  template <class Use>
+  SOFTFUSE_DEVICE void read(Corner strip, Use use) {
+    if constexpr (kBuffered) {
+      arrived.wait(phase);
+      phase ^= 1;
+    }
+    if constexpr (kAccess == Access::kBoxes) read_boxes(use);
+    else if constexpr (kBuffered) read_spans(strip, use);
+    else read_elements(strip, use);
+  }
+
+ private:
+  SOFTFUSE_DEVICE RowSpans spans_of(Corner strip) const {
+    return RowSpans(p, view, strip, kAccess == Access::kOneRow ? 1 : kStripRows);
+  }
+
+  SOFTFUSE_DEVICE void fetch_boxes(Corner strip, const TensorMap& map) {
+    using Layout = Boxes<T, P::kColumns, kBoxBytes>;
+    const MapBatch z(view, Batch(p, strip.batch));
+    if (!cute::elect_one_sync()) return;
+    arrived.arrive_and_expect_tx(Layout::kCount * Layout::kPitch);
+    SOFTFUSE_UNROLL
+    for (int box = 0; box < Layout::kCount; ++box)
+      load_box(map, arrived, buffer + box * Layout::kPitch, strip.column + box * Layout::kBoxColumns, strip.row, z);
+  }
+
+  // Each span is widened to whole 16-byte units. Those never leave the allocation.
+  SOFTFUSE_DEVICE void fetch_spans(Corner strip) {
+    const RowSpans spans = spans_of(strip);
+    char* const from = spans.global(lane());
+    const int lead = misalignment(from);
+    const int bytes = lane() < spans.count ? (lead + spans.bytes + 15) & ~15 : 0;
+    const int total = __reduce_add_sync(kAllLanes, bytes);
+    if (lane() == 0) arrived.arrive_and_expect_tx(total);
+    __syncwarp();
+    if (bytes) cute::SM90_BULK_COPY_G2S::copy(from - lead, raw(arrived), buffer + spans.offset(lane()) - lead, bytes);
+  }
+
+  template <class Use>
+  SOFTFUSE_DEVICE void read_boxes(Use use) const {
+    using Layout = Boxes<T, P::kColumns, kBoxBytes>;
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < kPairs; i += kSize == 2 ? 4 : 1) {
+      if constexpr (kSize == 2) {
+        unsigned pairs[4];
+        cute::SM75_U32x4_LDSM_N::copy(as<cute::uint128_t>(buffer + Layout::matrix_offset(i)), pairs[0], pairs[1],
+                                      pairs[2], pairs[3]);
+        SOFTFUSE_UNROLL
+        for (int j = 0; j < 4 && i + j < kPairs; ++j) use(i + j, pairs[j]);
+      } else {
+        use(i, as<Pair<T>>(buffer + Layout::pair_offset(i)));
+      }
+    }
+  }
+
+  template <class Use>
+  SOFTFUSE_DEVICE void read_spans(Corner strip, Use use) const {
+    const RowSpans spans = spans_of(strip);
+    const auto row = [&](int r) {
+      return buffer + (kAccess == Access::kOneRow ? spans.offset(0) + first_own_column() * kSize : spans.own_offset(r));
+    };
+    char* const rows[2] = {row(0), row(1)};
+    if (spans.pairs_aligned()) {
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < kPairs; ++i) use(i, as<Pair<T>>(rows[i % 2] + pair_column(i) * kSize));
+    } else {
+      take_elements(use, [&](int r, int column) { return as<Bits<T>>(rows[r] + column * kSize); });
+    }
+  }
+
+  template <class Use>
+  SOFTFUSE_DEVICE void read_elements(Corner strip, Use use) const {
+    const Batch batch(p, strip.batch);
+    const auto row = [&](int r) {
+      return view.at(batch, min(strip.row + row_in_strip(r), p.m - 1), strip.column + first_own_column());
+    };
+    char* const rows[2] = {row(0), row(1)};
+    const int end = p.n - strip.column - first_own_column();
+    take_elements(use, [&](int r, int column) {
+      return column < end ? as<Bits<T>>(rows[r] + column * view.column_stride) : Bits<T>();
+    });
+  }
+
+  template <class Use, class Get>
+  static SOFTFUSE_DEVICE void take_elements(Use use, Get get) {
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < kPairs; ++i)
+      use(i, Number<T>::join(get(i % 2, pair_column(i)), get(i % 2, pair_column(i) + 1)));
+  }
+};
+
+}  // namespace softfuse

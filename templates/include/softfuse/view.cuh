@@ -1,0 +1,85 @@
+// The types that kernel arguments are made of. FIELD_FORMATS in plan.py packs them.
+//
+// Every kernel takes one generated struct, `P` in these headers. Its static members are what the
+// generator decided, and its fields are the call's run-time values.
+#pragma once
+
+#include "number.cuh"
+
+namespace softfuse {
+
+// Divides a non-negative int by multiplying.
+struct Divisor {
+  int value;
+  unsigned multiplier;
+  int shift;
+
+  SOFTFUSE_DEVICE int quotient(int x) const {
+    return static_cast<unsigned long long>(unsigned(x)) * multiplier >> shift;
+  }
+  SOFTFUSE_DEVICE int remainder(int x) const { return x - quotient(x) * value; }
+};
+
+// A position along the three batch axes, outermost first.
+struct Batch {
+  int index[3];
+
+  template <class P>
+  SOFTFUSE_DEVICE Batch(const P& p, int flat) {
+    const int outer = p.batch2.quotient(flat);
+    index[0] = p.batch1.quotient(outer);
+    index[1] = p.batch1.remainder(outer);
+    index[2] = p.batch2.remainder(flat);
+  }
+};
+
+// A batch of matrices. Strides are in bytes, and 0 along an axis that broadcasts. An argument that
+// the caller left out has no data.
+struct View {
+  enum Type : long long { kFloat16, kBfloat16, kFloat32, kFloat64, kInt32, kInt64, kBool };
+
+  char* data;
+  long long batch_stride[3], row_stride, column_stride;
+  Type type;
+
+  SOFTFUSE_DEVICE char* at(const Batch& batch, int row, int column = 0) const {
+    long long offset = row * row_stride + column * column_stride;
+    SOFTFUSE_UNROLL
+    for (int axis = 0; axis < 3; ++axis) offset += batch.index[axis] * batch_stride[axis];
+    return data + offset;
+  }
+
+  // For arguments read once per row, whose type is not worth a kernel of its own.
+  SOFTFUSE_DEVICE float read_float(char* address) const {
+    if (type == kFloat32) return as<float>(address);
+    if (type == kFloat64) return as<double>(address);
+    const auto bits = as<unsigned short>(address);
+    return type == kFloat16 ? widen<cutlass::half_t>(bits) : widen<cutlass::bfloat16_t>(bits);
+  }
+  SOFTFUSE_DEVICE long long read_integer(char* address) const {
+    return type == kInt32 ? as<int>(address) : as<long long>(address);
+  }
+};
+
+struct alignas(64) TensorMap {
+  char opaque[128];
+};
+
+// How a kernel reaches a matrix that has the logits' shape. Access in config.py describes each.
+enum class Access { kNone, kBoxes, kSpans, kOneRow, kStrided };
+
+// Bytes from the last 16-byte boundary.
+SOFTFUSE_DEVICE int misalignment(const void* address) {
+  return reinterpret_cast<unsigned long long>(address) & 15;
+}
+
+// Kernels may start while the one before them in the stream is still draining. Each calls this
+// before it touches global memory.
+SOFTFUSE_DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace softfuse

@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from routes import ROUTES
+
+HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_HOPPER:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def _params(routes):
+    return [pytest.param(r, id=r.name, marks=[pytest.mark.gpu] * (r.device == "cuda")) for r in routes]
+
+
+@pytest.fixture(params=_params(ROUTES))
+def route(request):
+    """Every operation and strategy, on the GPU and the CPU."""
+    return request.param
+
+
+@pytest.fixture(params=_params(r for r in ROUTES if r.strategy))
+def gemm(request):
+    """Every strategy of matmul_softmax, and the CPU."""
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
