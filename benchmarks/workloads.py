@@ -98,7 +98,9 @@ class Gemm(Workload):
         rows = slice(max(1, 2**24 // self.n))
         for batch in {0, self.batch - 1} if self.batch > 1 else [...]:
             part = (batch, rows) if self.batch > 1 else rows
-            arguments = self.arguments(bias[part] if self.bias == "full" else bias, None if lengths is None else lengths[batch])
+            arguments = self.arguments(
+                bias[part] if self.bias == "full" else bias, None if lengths is None else lengths[batch]
+            )
             piece = (out[part], lse[0][part]) if lse else out[part]
             accuracy.check(piece, softfuse.matmul_softmax, a[part], b[batch], **arguments, **options)
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import softfuse
+from softfuse.operations import choose
 from softfuse.problem import HOPPER
 from softfuse.pytorch.api import describe_call
 from softfuse.pytorch.lower import lower
@@ -112,4 +113,4 @@ def test_what_has_no_kernel_yet():
     for op, inputs, capability, message in [("matmul_softmax", (a, a), 86, "Hopper"), ("softmax", (a,), 75, "Ampere")]:
         lowered = lower(describe_call(op, inputs, {})[0])
         with pytest.raises(ValueError, match=message):
-            lowered.choose(lowered.pieces[0].problem, replace(HOPPER, capability=capability))
+            choose(lowered.pieces[0].problem, replace(HOPPER, capability=capability))

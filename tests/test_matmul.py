@@ -122,7 +122,9 @@ def test_blocks_that_go_round_their_rings_many_times(gemm, batch, m, n, k):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("strategy", "n"), [("resident", 256), *((s, 4097) for s in ("two_pass", "resweep", "exchange"))])
+@pytest.mark.parametrize(
+    ("strategy", "n"), [("resident", 256), *((s, 4097) for s in ("two_pass", "resweep", "exchange"))]
+)
 def test_offsets_past_32_bits(strategy, n):
     a, b = GPU.operands((), 2**31 // n + 300, n)
     out, lse = softfuse.matmul_softmax(a, b, scale=0.2, strategy=strategy, return_lse=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from softfuse import compiler
-from softfuse.plan import Config
+from softfuse.operations import Config
 from softfuse.render import describe, render
 
 log = logging.getLogger("softfuse")

@@ -30,14 +30,16 @@ def cutlass_headers() -> Path:
 
 
 @cache
-def toolkit_headers() -> dict[str, Path]:
-    found = {}
-    for library in ("cudart", "cccl", "nvcc"):
-        directory = pathfinder.find_nvidia_header_directory(library)
+def toolkit_headers() -> list[Path]:
+    """As wheels, crt/ lies beside the runtime's headers. In a full toolkit it comes with nvcc's."""
+    found = [Path(d) for d in map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl", "nvcc")) if d]
+    directories = []
+    for header in ("cuda_fp16.h", "cuda/std/cstdint", "crt/host_defines.h"):
+        directory = next((directory for directory in found if (directory / header).is_file()), None)
         if directory is None:
-            raise CompileError(f"the CUDA toolkit's {library} headers are missing. Get them with: {INSTALL_HINT}")
-        found[library] = Path(directory)
-    return found
+            raise CompileError(f"the CUDA toolkit's {header} is missing. Get it with: {INSTALL_HINT}")
+        directories.append(directory)
+    return list(dict.fromkeys(directories))
 
 
 @cache
@@ -68,7 +70,7 @@ def _tree_digest(root: Path) -> str:
 
 def compile_source(source: str, architecture: str) -> tuple[bytes, str]:
     """The cubin, and the assembler's report of registers and spills."""
-    includes = (own_headers(), cutlass_headers(), *toolkit_headers().values())
+    includes = (own_headers(), cutlass_headers(), *toolkit_headers())
     flags = [f"-arch={architecture}", *_COMPILE_FLAGS, *(f"-I{directory}" for directory in includes)]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:

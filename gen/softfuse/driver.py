@@ -21,26 +21,31 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def describe(ordinal: int) -> Device:
+    checked(cu.cuInit(0))
+    handle = checked(cu.cuDeviceGet(ordinal))
+
+    def attribute(name: str) -> int:
+        key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(cu.cuDeviceGetAttribute(key, handle)))
+
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    return Device(
+        name=checked(cu.cuDeviceGetName(256, handle)).split(b"\0")[0].decode(),
+        capability=capability,
+        sms=attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        # Beyond the portable 8, only where it is known to work.
+        largest_cluster=1 if capability < 90 else 16 if capability == 90 else 8,
+    )
+
+
 class Gpu:
     """A device and its primary context, which is the one PyTorch uses."""
 
     def __init__(self, ordinal: int) -> None:
-        checked(cu.cuInit(0))
-        self._handle = checked(cu.cuDeviceGet(ordinal))
-        self.context = checked(cu.cuDevicePrimaryCtxRetain(self._handle))
-        capability = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
-        self.device = Device(
-            name=checked(cu.cuDeviceGetName(256, self._handle)).split(b"\0")[0].decode(),
-            capability=capability,
-            sms=self._attribute("MULTIPROCESSOR_COUNT"),
-            shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-            # Beyond the portable 8, only where it is known to work.
-            largest_cluster=1 if capability < 90 else 16 if capability == 90 else 8,
-        )
-
-    def _attribute(self, name: str) -> int:
-        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(checked(cu.cuDeviceGetAttribute(attribute, self._handle)))
+        self.device = describe(ordinal)
+        self.context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(ordinal))))
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -79,6 +84,6 @@ def device_count() -> int:
         return 0
 
 
-def driver_version() -> str:
+def driver_version() -> tuple[int, int]:
     version = checked(cu.cuDriverGetVersion())
-    return f"{version // 1000}.{version % 1000 // 10}"
+    return version // 1000, version % 1000 // 10

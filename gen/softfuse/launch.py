@@ -13,7 +13,8 @@ from cuda.bindings import driver as cu
 from softfuse import cache as kernel_cache
 from softfuse.driver import Gpu, checked
 from softfuse.expr import Values, evaluate, round_up
-from softfuse.plan import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Choice, Config, Launch, TensorMap, plan_of
+from softfuse.operations import Config, choose, plan_of
+from softfuse.plan import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Launch, TensorMap
 from softfuse.problem import Device, Problem
 
 _ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
@@ -96,11 +97,11 @@ class Launcher:
                 checked(cu.cuLaunchKernelEx(config, function, self._arguments, 0))
 
 
-def bind(gpu: Gpu, problem: Problem, choose: Callable[[Problem, Device], Choice], variables: Sequence[str]) -> Launcher:
+def bind(gpu: Gpu, problem: Problem, strategy: str, variables: Sequence[str]) -> Launcher:
     """Chooses, compiles and loads a kernel for the problem."""
     device: Device | None = gpu.device
     while device:
-        launcher = Launcher(gpu, choose(problem, device).config, problem.values(device), variables)
+        launcher = Launcher(gpu, choose(problem, device, strategy)[0], problem.values(device), variables)
         device = launcher.tighter_limits(device)
     return launcher
 

@@ -4,11 +4,11 @@ import json
 import struct
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from functools import cache, cached_property, singledispatch
-from typing import Any, Protocol, Self
+from functools import cached_property
+from typing import Any, Self
 
 from softfuse.expr import Expr, Values, evaluate, round_up
-from softfuse.problem import LOGIT_TENSORS, VIEW_MEMBERS, Spec
+from softfuse.problem import LOGIT_TENSORS, VIEW_MEMBERS
 
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 
@@ -101,36 +101,6 @@ class Plan:
 
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
-
-
-class Config(Protocol):
-    """How a Spec is computed: all that shapes one kernel's source. Hashable."""
-
-    @property
-    def spec(self) -> Spec: ...
-
-    @property
-    def strategy(self) -> str: ...
-
-    @property
-    def summary(self) -> str: ...
-
-
-@singledispatch
-def make_plan(config: Config) -> Plan:
-    """Each kind of config registers its own."""
-    raise NotImplementedError(type(config))
-
-
-@cache
-def plan_of(config: Config) -> Plan:
-    return make_plan(config)
-
-
-@dataclass(frozen=True)
-class Choice:
-    config: Config
-    reason: str
 
 
 def define(definitions: Iterable[tuple[str, Expr]], values: Values) -> dict[str, int]:

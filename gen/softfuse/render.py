@@ -6,7 +6,7 @@ import jinja2
 from cutlass_library import DataTypeNames, DataTypeTag
 
 from softfuse.matmul.mainloop import STANDARD_COLUMNS, emit_mainloop
-from softfuse.plan import Config, plan_of
+from softfuse.operations import Config, plan_of
 
 
 def describe(config: Config) -> str:

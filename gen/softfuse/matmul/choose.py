@@ -6,8 +6,7 @@ from functools import cache
 
 from softfuse.expr import Expr, Values, ceil_div, evaluate
 from softfuse.matmul.config import STAGE_DEPTH, TILE_ROWS, Access, TileConfig
-from softfuse.matmul.plan import access_condition, operand_condition
-from softfuse.plan import Choice, plan_of
+from softfuse.matmul.plan import access_condition, operand_condition, tile_plan
 from softfuse.problem import Device, Problem, size_of
 
 # A short list keeps the number of kernels down. Each step wastes a fifth of a tile at most.
@@ -42,7 +41,7 @@ RULES = (
 )
 
 
-def choose(problem: Problem, device: Device, strategy: str = "auto") -> Choice:
+def choose(problem: Problem, device: Device, strategy: str = "auto") -> tuple[TileConfig, str]:
     if device.capability != 90:
         raise ValueError(
             f"matmul_softmax needs a Hopper GPU (compute capability 9.0, such as an H100 or H200), "
@@ -51,8 +50,8 @@ def choose(problem: Problem, device: Device, strategy: str = "auto") -> Choice:
     values = problem.values(device)
     for rule in RULES if strategy == "auto" else [Rule(strategy, "1", "the caller asked for it")]:
         config = configure(problem, values, rule.strategy)
-        if config and evaluate(rule.test, plan_of(config).resolve(values)):
-            return Choice(config, rule.reason)
+        if config and evaluate(rule.test, tile_plan(config).resolve(values)):
+            return config, rule.reason
     raise ValueError(
         f"strategy={strategy!r} cannot serve N={problem.n} and K={problem.k}: it needs {_NEEDS[strategy]}. "
         "Use 'auto' or 'two_pass'"
@@ -74,7 +73,7 @@ def configure(problem: Problem, values: Values, strategy: str) -> TileConfig | N
     for accesses in (staged, dict.fromkeys(staged, Access.STRIDED) | {"out": staged["out"]}):
         for candidate in _candidates(replace(base, **accesses), values):  # type: ignore[arg-type]
             config = with_stages(candidate, values["shared_bytes"])
-            if config and not plan_of(config).unmet(plan_of(config).resolve(values)):
+            if config and not tile_plan(config).unmet(tile_plan(config).resolve(values)):
                 return config
     return None
 

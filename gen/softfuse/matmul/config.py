@@ -71,7 +71,7 @@ class TileConfig:
             return Staging(access)
         row_bytes = self.columns * size_of(self.spec.matrices[tensor])
         if access != Access.BOXES:
-            return Staging(access, 0, (row_bytes + 16) * (STRIP_ROWS if access == Access.SPANS else 1))
+            return Staging(access, 0, (round_up(row_bytes, 16) + 16) * (STRIP_ROWS if access == Access.SPANS else 1))
         # A box may overhang the tile only where no other tile lies.
         box_bytes = 128 if self.strategy == "resident" and row_bytes > 64 else gcd(row_bytes, 128)
         if tensor == "out":

@@ -1,10 +1,21 @@
 """The launch plan of a GEMM + softmax kernel."""
 
+from functools import cache
 from math import gcd
 
 from softfuse.expr import Expr
 from softfuse.matmul.config import STAGE_DEPTH, STRIP_ROWS, TILE_ROWS, Access, TileConfig
-from softfuse.plan import Condition, Field, Launch, Plan, TensorMap, aligned, common_fields, divisors, integers, make_plan
+from softfuse.plan import (
+    Condition,
+    Field,
+    Launch,
+    Plan,
+    TensorMap,
+    aligned,
+    common_fields,
+    divisors,
+    integers,
+)
 from softfuse.problem import size_of
 
 NORMALIZE_WARPS = 4
@@ -32,8 +43,8 @@ def access_condition(tensor: str, access: Access, size: int) -> Condition:
     return Condition(contiguous if access == Access.SPANS else "1", f"contiguous rows of {tensor}")
 
 
-@make_plan.register
-def _tile_plan(config: TileConfig) -> Plan:
+@cache
+def tile_plan(config: TileConfig) -> Plan:
     spec, strategy = config.spec, config.strategy
     definitions = {
         "k_stages": f"ceil_div(k, {STAGE_DEPTH})",

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from softfuse import driver
 from softfuse.expr import evaluate
-from softfuse.plan import Config, plan_of
+from softfuse.operations import Config, choose, plan_of
 from softfuse.problem import HOPPER
 from softfuse.pytorch import overlap, reference
 from softfuse.pytorch.call import GpuCall
@@ -132,7 +132,7 @@ def _gather(
 def _number(name: str, value: Any) -> float:
     if not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not abs(value) <= _FLOAT32_MAX:
+    if not -_FLOAT32_MAX <= value <= _FLOAT32_MAX:  # type: ignore[operator]
         raise ValueError(f"{name} must be finite in float32, not {value}")
     # A bias_scale that rounded to 0 would turn a bias of -inf into NaN.
     return math.copysign(max(abs(float(value)), _FLOAT32_LEAST), value) if value else 0.0
@@ -218,8 +218,8 @@ def explain(op: Callable[..., Result] | str, *args: Any, **kwargs: Any) -> Expla
     device = HOPPER if request.device.type == "meta" else driver.gpu(request.device.index).device
     lowered = lower(request)
     problem = lowered.pieces[0].problem
-    choice = lowered.choose(problem, device)
-    plan = plan_of(choice.config)
+    config, reason = choose(problem, device, request.strategy)
+    plan = plan_of(config)
     workspace = evaluate(plan.workspace_bytes, plan.resolve(problem.values(device)))
     launches = len(plan.launches) * len(lowered.pieces)
-    return Explanation(choice.config.strategy, choice.reason, choice.config, launches, workspace, lowered.copied)
+    return Explanation(config.strategy, reason, config, launches, workspace, lowered.copied)

@@ -32,7 +32,7 @@ class GpuCall:
         for piece in lowered.pieces:
             alike = repr(piece.problem.views) if len(lowered.pieces) > 1 else ""
             if alike not in launchers:
-                launchers[alike] = bind(gpu, piece.problem, lowered.choose, variables)
+                launchers[alike] = bind(gpu, piece.problem, request.strategy, variables)
             offsets = [0, 0, *(piece.offsets.get(name, 0) for name in names + allocated)]
             self._launches.append((launchers[alike], offsets if any(offsets) else None))
         self._workspace_bytes = max(launcher.workspace_bytes for launcher in launchers.values())

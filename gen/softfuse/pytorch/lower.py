@@ -1,8 +1,6 @@
 """Turns a checked request into the generator's problems."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from math import prod
 
 import torch
@@ -12,10 +10,8 @@ from torch import Tensor
 from softfuse.expr import round_up
 from softfuse.layout import Piece, Strided, fit
 from softfuse.matmul import choose as matmul_rules
-from softfuse.plan import Choice
-from softfuse.problem import CAUSAL_CODES, HOPPER, Device, Problem, Spec
+from softfuse.problem import CAUSAL_CODES, HOPPER, Spec
 from softfuse.pytorch.request import INPUTS, Request
-from softfuse.rows import choose as row_rules
 
 _DATA_TYPES = {
     torch.float16: DataType.f16,
@@ -32,13 +28,12 @@ _DATA_TYPES = {
 class Lowered:
     pieces: list[Piece]
     copied: tuple[str, ...]  # the operands that go through `aligned_copy` first
-    choose: Callable[[Problem, Device], Choice]
 
 
 def lower(request: Request) -> Lowered:
     """For a request whose result has elements."""
     if request.op == "softmax":
-        return Lowered(_pieces(request, request.tensors), (), row_rules.choose)
+        return Lowered(_pieces(request, request.tensors), ())
     if request.tensors["a"].dtype == torch.float32:
         raise TypeError("a and b are torch.float32, which has no GPU kernel yet. Cast them to float16 or bfloat16")
 
@@ -51,7 +46,7 @@ def lower(request: Request) -> Lowered:
     if copied:
         scratch = {name: _aligned_like(name, request.tensors[name], torch.device("meta")) for name in copied}
         pieces = _pieces(request, request.tensors | scratch)
-    return Lowered(pieces, copied, partial(matmul_rules.choose, strategy=request.strategy))
+    return Lowered(pieces, copied)
 
 
 def aligned_copy(name: str, operand: Tensor) -> Tensor:

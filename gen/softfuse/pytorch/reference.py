@@ -24,8 +24,8 @@ def visible(request: Request) -> Tensor | None:
     m, n = (1, 1, *request.shape)[-2:]
     end = tensors["lengths"].long().clamp(0, n) if "lengths" in tensors else torch.tensor(n, device=request.device)
     if request.causal:
-        shift = {"bottom_right": n - m, "cache_end": end - m}.get(str(request.causal), 0)
-        end = end.minimum(torch.arange(1, m + 1, device=request.device)[:, None] + shift)
+        last_row_end = end if request.causal == "cache_end" else n if request.causal == "bottom_right" else m
+        end = end.minimum(last_row_end - torch.arange(m - 1, -1, -1, device=request.device)[:, None])
     before_end = torch.arange(n, device=request.device).view(request.shape[-1:]) < end
     return before_end if shown is None else shown & before_end
 

@@ -107,7 +107,9 @@ def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     rank = max(a.dim(), b.dim())
     batches = list(zip(*((1,) * (rank - t.dim()) + tuple(t.shape[:-2]) for t in (a, b)), strict=True))
     if any(left != right and 1 not in (left, right) for left, right in batches):
-        raise ValueError(f"{shapes}, whose batch dimensions do not broadcast: each pair must be equal, or one of them 1")
+        raise ValueError(
+            f"{shapes}, whose batch dimensions do not broadcast: each pair must be equal, or one of them 1"
+        )
     return (*(right if left == 1 else left for left, right in batches), a.shape[-2], b.shape[-1])
 
 

@@ -4,61 +4,60 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from softfuse.expr import Values, ceil_div, ceil_pow2, evaluate
-from softfuse.plan import Choice, plan_of
 from softfuse.problem import Device, Problem, size_of
 from softfuse.rows.config import RowConfig
-from softfuse.rows.plan import whole_vectors
+from softfuse.rows.plan import row_plan, whole_vectors
 
 # Vectors per thread in a packed kernel, by their width. Odd counts spread lanes over the banks.
 _PACKED_VECTORS = {1: (1, 3, 5, 7, 9, 13, 17, 21, 25), 2: (1, 3, 5, 7, 9, 13), 4: (1, 3, 5, 7), 8: (1, 2, 3)}
 
 
-def choose(problem: Problem, device: Device) -> Choice:
+def choose(problem: Problem, device: Device) -> tuple[RowConfig, str]:
     if device.capability < 80:
         raise ValueError(
             f"softmax needs an Ampere GPU or newer (compute capability 8.0), "
             f"but the tensors are on {device.name}, which has {device.capability / 10}"
         )
     values = problem.values(device)
-    for choice in _candidates(problem, values):
-        plan = plan_of(choice.config)
+    for config, reason in _candidates(problem, values):
+        plan = row_plan(config)
         if not (unmet := plan.unmet(plan.resolve(values))):
-            return choice
+            return config, reason
     raise ValueError(f"softmax cannot serve rows of {problem.n}: it needs {unmet[0]}")
 
 
-def _candidates(problem: Problem, values: Values) -> Iterator[Choice]:
+def _candidates(problem: Problem, values: Values) -> Iterator[tuple[RowConfig, str]]:
     spec, n, rows = problem.spec, problem.n, values["batch"] * problem.m
     size = size_of(spec.out_dtype)
     x, out = problem.views["x"], problem.views["out"]
-    base = RowConfig(spec, "held", width=16 // size, vectors=4, batched=values["batch"] > 1)
+    per_row = bool(problem.causal or problem.views.keys() & {"lengths", "sink", "lse"})
+    base = RowConfig(spec, "held", width=16 // size, vectors=4, batched=values["batch"] > 1, per_row=per_row)
 
     if out.column != size:
-        base = replace(base, width=1, vectors=32 if n > 16 else ceil_pow2(n), sideways=0 < x.row < x.column)
+        vectors = 32 if n > 16 else ceil_pow2(n)
+        base = replace(base, width=1, vectors=vectors, whole=True, sideways=0 < x.row < x.column)
     else:
-        whole = evaluate(whole_vectors("out", size, base.width), values)
-        if n * size < 128 or not whole:
-            yield Choice(_packed(problem, values, base), "the rows are short and dense")
+        base = replace(base, whole=bool(evaluate(whole_vectors(spec, base.width), values)))
+        if n * size < 128 or not base.whole:
+            yield _packed(values, base), "the rows are short and dense"
         # Four lanes to a row keep a warp's accesses in runs of 64 bytes.
         base = replace(base, vectors=min(4, ceil_pow2(ceil_div(n * size, 64))))
 
     crowded = rows >= values["sms"] or n <= 64 * base.elements
     if crowded:
-        yield Choice(base, "a row fits a block's registers")
+        yield base, "a row fits a block's registers"
     # One cluster reads at a fraction of the GPU's speed, so very few, very long rows are split.
     side = 32 if base.sideways else 1
     if ceil_div(rows, side) * values["largest_cluster"] * 4 >= values["sms"] or n * min(side, rows) * size <= 1 << 20:
-        yield Choice(replace(base, spills=True), "a row fits the shared memory of a block or a cluster")
-    yield Choice(replace(base, strategy="split"), "the rows are too long, or too few, for a cluster each")
+        yield replace(base, spills=True), "a row fits the shared memory of a block or a cluster"
+    yield replace(base, strategy="split"), "the rows are too long, or too few, for a cluster each"
 
 
-def _packed(problem: Problem, values: Values, base: RowConfig) -> RowConfig:
-    sizes = {"x": size_of(problem.spec.dtype), "out": size_of(problem.spec.out_dtype)}
-    width = 16 // max(sizes.values())
-    while not all(evaluate(whole_vectors(tensor, size, width), values) for tensor, size in sizes.items()):
+def _packed(values: Values, base: RowConfig) -> RowConfig:
+    width = 16 // max(size_of(base.spec.dtype), size_of(base.spec.out_dtype))
+    while not evaluate(whole_vectors(base.spec, width), values):
         width //= 2
-    counts, vectors = _PACKED_VECTORS[width], problem.n // width
+    counts, vectors = _PACKED_VECTORS[width], values["n"] // width
     lanes = ceil_pow2(ceil_div(vectors, counts[-1]))
-    per_row = bool(problem.causal or problem.views.keys() & {"lengths", "sink", "lse"})
     enough = next(count for count in counts if count * lanes >= vectors)
-    return replace(base, strategy="packed", width=width, vectors=enough, per_row=per_row)
+    return replace(base, strategy="packed", width=width, vectors=enough, whole=True)

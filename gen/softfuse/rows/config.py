@@ -13,6 +13,7 @@ class RowConfig:
     strategy: str  # packed, held or split
     width: int
     vectors: int
+    whole: bool = False  # the rows of x and out start and end on a vector's boundary
     sideways: bool = False  # neighbouring rows, not columns, are neighbours in memory
     spills: bool = False  # a row may spread to shared memory and to a cluster
     batched: bool = False  # rows are not evenly spaced in every tensor

@@ -1,8 +1,10 @@
 """The launch plan of a row kernel: how many threads, chunks and blocks a row gets."""
 
+from functools import cache
+
 from softfuse.expr import Expr
-from softfuse.plan import Condition, Launch, Plan, aligned, common_fields, divisors, integers, make_plan
-from softfuse.problem import size_of
+from softfuse.plan import Condition, Launch, Plan, aligned, common_fields, divisors, integers
+from softfuse.problem import Spec, size_of
 from softfuse.rows.config import RowConfig
 
 _STATS_BYTES = 8
@@ -19,13 +21,22 @@ def dense(tensor: str, size: int) -> Expr:
     return " and ".join(tests)
 
 
-def whole_vectors(tensor: str, size: int, width: int) -> Expr:
+def _sizes(spec: Spec) -> dict[str, int]:
+    return {"x": size_of(spec.dtype), "out": size_of(spec.out_dtype)}
+
+
+def whole_vectors(spec: Spec, width: int) -> Expr:
     """Whether every row starts and ends on a vector's boundary."""
-    return f"n % {width} == 0 and {aligned(tensor, ['row'], min(16, width * size))}"
+    if width == 1:
+        return "1"
+    tests = [
+        f"{t}.column == {size} and {aligned(t, ['row'], min(16, width * size))}" for t, size in _sizes(spec).items()
+    ]
+    return " and ".join([f"n % {width} == 0", *tests])
 
 
-@make_plan.register
-def _row_plan(config: RowConfig) -> Plan:
+@cache
+def row_plan(config: RowConfig) -> Plan:
     shape = _packed if config.strategy == "packed" else _long
     definitions, conditions, launches, extra = shape(config)
     # See row_team.cuh.
@@ -35,6 +46,8 @@ def _row_plan(config: RowConfig) -> Plan:
     }
     if config.strategy != "packed":
         team |= _boards(config)
+    if config.whole:
+        conditions.append(Condition(whole_vectors(config.spec, config.width), "rows of x and out in whole vectors"))
     if not config.batched:
         conditions.append(Condition("batch == 1", "evenly spaced rows"))
     if not config.per_row:
@@ -55,7 +68,7 @@ _Shape = tuple[dict[str, Expr], list[Condition], tuple[Launch, ...], tuple[str, 
 
 
 def _packed(config: RowConfig) -> _Shape:
-    sizes = {"x": size_of(config.spec.dtype), "out": size_of(config.spec.out_dtype)}
+    sizes = _sizes(config.spec)
     fitting = f"{_SPAN_BYTES} // (n * {sum(sizes.values())} * block_rows)"
     definitions = {
         "lanes": f"min(32, ceil_pow2(ceil_div(n, {config.elements})))",
@@ -63,12 +76,11 @@ def _packed(config: RowConfig) -> _Shape:
         "parts": "1",
         # Smaller spans where whole ones would leave SMs idle.
         "span_rows": f"block_rows * max(1, min({fitting}, rows // (block_rows * sms * 8)))",
-        "input_bytes": f"round_up(span_rows * n * {sizes['x']}, 16) + 16",
+        # The last row's lanes read past its end.
+        "input_bytes": f"round_up((span_rows * n + lanes * {config.elements}) * {sizes['x']}, 16) + 16",
     }
     conditions = [Condition(f"n <= 32 * {config.elements}", f"N <= {32 * config.elements}")]
-    for tensor, size in sizes.items():
-        conditions.append(Condition(dense(tensor, size), f"dense rows of {tensor}"))
-        conditions.append(Condition(whole_vectors(tensor, size, config.width), f"rows of {tensor} in whole vectors"))
+    conditions += [Condition(dense(tensor, size), f"dense rows of {tensor}") for tensor, size in sizes.items()]
     shared = f"input_bytes + span_rows * n * {sizes['out']} + 32"
     launch = Launch("softmax_packed_rows", "ceil_div(rows, span_rows)", str(config.most_threads), shared)
     return definitions, conditions, (launch,), ("span_rows", "input_bytes")
@@ -104,7 +116,6 @@ def _long(config: RowConfig) -> _Shape:
     }
     conditions = [
         Condition(f"lanes * block_rows <= {most}", "a row to fit a block's registers"),
-        Condition(f"parts * chunks * lanes * {config.elements} < 1 << 31", "N, rounded up to whole blocks, below 2**31"),
     ]
     if config.width > 1:
         conditions.append(Condition(f"out.column == {size}", "contiguous rows of out"))

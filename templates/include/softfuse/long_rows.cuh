@@ -14,36 +14,40 @@ struct LongRow {
   using Out = typename P::Out;
   using Chunk = RowChunk<P>;
   using Vector = typename Chunk::Vector;
+  static constexpr Fit kFit = P::kWhole ? Fit::kWhole : Fit::kAny;
+  static constexpr bool kLong = P::kSpills || P::kSplit;
 
   const P& p;
   RowTeam<P> team{p};
-  int part = p.parts.remainder(blockIdx.x);
-  RowPlace<P> place{p, unsigned(p.parts.quotient(blockIdx.x)) * p.block_rows.value + team.row};
-  Line<typename P::In, P::kWidth, false> x{p.x.at(place.batch, place.row), p.x.column_stride};
-  Line<Out, P::kWidth, false> out{p.out.at(place.batch, place.row), p.out.column_stride};
+  int part = kLong ? p.parts.remainder(blockIdx.x) : 0;
+  RowPlace<P> place{p, (kLong ? p.parts.quotient(blockIdx.x) : blockIdx.x) * p.block_rows.value + team.row};
   int step = p.lanes.value * P::kWidth;
-  int end = place.real ? visible_end(p, place.batch, place.row) : 0;
+  int lead = P::kWhole ? 0 : misalignment(p.out.at(place.batch, place.row)) / sizeof(Bits<Out>) % P::kWidth;
+  int end = place.end(p);
   float scale = read_scale(p);
 
-  SOFTFUSE_DEVICE int first_column(int chunk) const {
-    const int lead = misalignment(out.data) / out.kSize % P::kWidth;
-    return (part * p.chunks + chunk) * P::kVectors * step + team.lane * P::kWidth - lead;
+  // Capped, since the last blocks of a huge row can lie past 2**31. A capped thread has nothing in reach.
+  SOFTFUSE_DEVICE int first_column(unsigned chunk) const {
+    const unsigned first = (part * p.chunks + chunk) * P::kVectors * step + team.lane * P::kWidth;
+    return kLong ? min(1ll * first - lead, 1ll * p.n) : first - lead;
+  }
+
+  SOFTFUSE_DEVICE Reach reach(int first, int row_end) const {
+    return {step, P::kWhole ? 0 : -first, kLong ? int(min(1ll * row_end - first, 1ll << 30)) : row_end - first};
   }
 
   SOFTFUSE_DEVICE Stats measure(int chunk, Chunk& values) const {
-    values.load(p, x, place.batch, place.row, scale, first_column(chunk), step, end);
+    const int first = first_column(chunk);
+    values.load(p, place.template line<typename P::In, kFit>(p.x, first), place, scale, first, reach(first, end));
     return values.exponentiate();
   }
 
-  SOFTFUSE_DEVICE Stats close(Stats whole) const {
-    return close_row(p, place.flat_batch, place.row, whole, place.real && part == 0 && team.lane == 0);
-  }
+  SOFTFUSE_DEVICE Stats close(Stats whole) const { return place.close(p, whole, part == 0 && team.lane == 0); }
 
   template <class Vectors>
   SOFTFUSE_DEVICE void write(int chunk, Vectors vector) const {
-    if (!place.real) return;
-    SOFTFUSE_UNROLL
-    for (int v = 0; v < P::kVectors; ++v) out.write(first_column(chunk) + v * step, p.n, vector(v));
+    const int first = first_column(chunk);
+    if (place.real) place.template line<Out, kFit>(p.out, first).write(reach(first, p.n), vector);
   }
 
   SOFTFUSE_DEVICE void write(int chunk, const Chunk& values, float own_max, Stats whole) const {

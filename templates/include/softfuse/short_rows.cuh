@@ -34,13 +34,13 @@ SOFTFUSE_DEVICE bool any_visible(const P& p, int first_row, int element, int las
   const int row = p.row_length.quotient(element);
   if (p.row_length.quotient(last) != row) return true;
   const RowPlace<P> place(p, first_row + row);
-  return element - row * p.n < visible_end(p, place.batch, place.row);
+  return element - row * p.n < place.end(p);
 }
 
 template <class P>
 SOFTFUSE_DEVICE void packed_rows(const P& p) {
-  using In = Line<typename P::In, P::kWidth, true>;
-  using Out = Line<typename P::Out, P::kWidth, true>;
+  using In = Line<typename P::In, P::kWidth, P::kVectors, Fit::kShared>;
+  using Out = Line<typename P::Out, P::kWidth, P::kVectors, Fit::kShared>;
   extern __shared__ __align__(16) char memory[];
   await_earlier_kernels();
   const int first_row = blockIdx.x * p.span_rows, rows = min(p.span_rows, p.rows - first_row);
@@ -61,25 +61,22 @@ SOFTFUSE_DEVICE void packed_rows(const P& p) {
   __syncthreads();
 
   for (int base = 0; base < rows; base += p.block_rows.value) {
-    const int row = base + team.row, n = row < rows ? p.n : 0;
+    const int row = base + team.row, element = row * p.n + first;
     const RowPlace<P> place(p, first_row + row);
-    const int end = P::kPerRow && n ? visible_end(p, place.batch, place.row) : n;
     RowChunk<P> values;
-    values.load(p, In{x.shared + row * p.n * In::kSize, In::kSize}, place.batch, place.row, scale, first, P::kWidth, end);
+    values.load(p, In{x.shared + element * In::kSize, In::kSize}, place, scale, first, {P::kWidth, 0, place.end(p) - first});
     const Stats own = values.exponentiate();
-    Stats whole = team.merge_in_warp(own);
-    if constexpr (P::kPerRow) whole = close_row(p, place.flat_batch, place.row, whole, n && team.lane == 0);
-    const Normalizer<P::kLog> normalize(own.max, whole);
-    const Out line{out.shared + row * p.n * Out::kSize, Out::kSize};
-    SOFTFUSE_UNROLL
-    for (int v = 0; v < P::kVectors; ++v) line.write(first + v * P::kWidth, n, values.vector(v, normalize));
+    const Normalizer<P::kLog> normalize(own.max, place.close(p, team.merge_in_warp(own), team.lane == 0));
+    const Out line{out.shared + element * Out::kSize, Out::kSize};
+    line.write({P::kWidth, 0, p.n - first}, [&](int v) { return values.vector(v, normalize); });
   }
   __syncthreads();
 
   constexpr int kUnit = 16 / Out::kSize;
-  const Line<typename P::Out, kUnit, false> whole_span{out.global, Out::kSize};
   out.each_unit([&](int offset) {
-    whole_span.write(offset / Out::kSize, rows * p.n, as<Packed<typename P::Out, kUnit>>(out.shared + offset));
+    const Line<typename P::Out, kUnit, 1, Fit::kAny> unit{out.global + offset, Out::kSize};
+    const int element = offset / Out::kSize;
+    unit.write({0, -element, rows * p.n - element}, [&](int) { return as<Packed<typename P::Out, kUnit>>(out.shared + offset); });
   });
 }
 

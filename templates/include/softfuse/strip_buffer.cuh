@@ -57,7 +57,7 @@ struct Boxes {
 // rows are dense.
 template <class T, int kColumns>
 struct Spans {
-  static constexpr int kSize = sizeof(Bits<T>), kPitch = kColumns * kSize + 16;
+  static constexpr int kSize = sizeof(Bits<T>), kPitch = (kColumns * kSize + 15) / 16 * 16 + 16;
 
   char* first;  // the strip's corner in global memory
   long long row_stride;

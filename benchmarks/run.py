@@ -1,0 +1,169 @@
+"""Times softfuse beside its peers. docs/performance.md explains the method.
+
+python benchmarks/run.py gemm rows --autotune --json results.json
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+
+import softfuse
+from softfuse.pytorch.timing import host_microseconds
+from workloads import Gemm, Rows, load
+
+MODES = {"compiled": None, "autotuned": "max-autotune-no-cudagraphs"}
+PEERS = ("eager", *MODES)
+
+
+def sweep():
+    """Rows of every scale from 1 to 2**20, at 256 MB moved."""
+    lengths = {1, 2, 3, 5, 10, 24, 49, 77, 100, 197, 384, 781, 1370, 3000, 12345, 50257, 151936, 600001}
+    lengths |= {2**power for power in range(2, 21)} | {2**power + 1 for power in (4, 5, 6, 7, 8, 9, 10, 12, 14, 16, 18)}
+    return [Rows(f"n={n}", 2**26 // n, n) for n in sorted(lengths)]
+
+
+def shapes():
+    """Rows that the sweep does not have: llama.cpp's float32 sizes, and axes other than the last."""
+    llama = [Rows(f"{rows}x{n}", rows, n, "float32") for rows, n in [(20480, 77), (20480, 4096), (10240, 1024)]]
+    return [*llama, Rows("dim=0", 1, 32, inner=150 * 128 * 128), Rows("dim=1", 32, 150, inner=128 * 128)]
+
+
+def random_gemms(seed, count=40):
+    rng, drawn = random.Random(seed), []
+    while len(drawn) < count:
+        batch, m, n = (round(2 ** rng.uniform(low, high)) for low, high in [(-3, 9), (3, 13), (4, 16)])
+        k = rng.choice([32, 64, 64, 80, 128, 128, 256, 512, 1024, 4096])
+        n = n if rng.random() < 0.4 else -(-n // 8) * 8
+        name = f"{max(1, batch)}x{m}x{n}x{k}"
+        gemm = Gemm(name, max(1, batch), m, n, k, "bfloat16")
+        if gemm.floor < 150:
+            drawn.append(gemm)
+    return drawn
+
+
+def suites(seed):
+    listed = load().values()
+    return {
+        "gemm": [workload for workload in listed if isinstance(workload, Gemm)],
+        "rows": [workload for workload in listed if isinstance(workload, Rows)],
+        "sweep": sweep(),
+        "shapes": shapes(),
+        "random": random_gemms(seed),
+    }
+
+
+def variants(workload, sets):
+    """What an option, a layout or an odd N costs."""
+    times = {name: workload.time_softfuse(sets, **{name: True}) for name in ("log", "return_lse")}
+    others = {"b row-major": replace(workload, layout="tt"), "a column-major": replace(workload, layout="nn")}
+    if workload.n % 8:
+        others = {"N % 8 == 0": replace(workload, n=-(-workload.n // 8) * 8)}
+        padded = replace(workload, n=-(-workload.n // 64) * 64)
+        times = {"bare, N % 64 == 0": padded.time(padded.bare, padded.input_sets())}
+    return times | {name: other.time_softfuse(other.input_sets()) for name, other in others.items()}
+
+
+def strategies(workload, sets):
+    times = {}
+    for strategy in softfuse.STRATEGIES[1:]:
+        try:
+            times[strategy] = workload.time_softfuse(sets, strategy=strategy)
+        except ValueError:
+            continue  # it cannot serve this shape
+    return times
+
+
+def measure(workload, args):
+    sets = workload.input_sets()
+    times = {"softfuse": workload.time_softfuse(sets), "floor": workload.floor}
+    times |= {name: workload.time(getattr(workload, name), sets) for name in ("bare", "eager")}
+    times |= {name: workload.time(workload.compiled(MODES[name]), sets) for name in args.modes}
+    if isinstance(workload, Gemm):
+        times |= strategies(workload, sets) if args.strategies else {}
+        times |= variants(workload, sets) if args.variants else {}
+    return times
+
+
+def compile_peers(workload, modes):
+    """Leaves torch.compile's results in its cache on disk."""
+    for name in modes:
+        workload.compiled(MODES[name])(*workload.inputs())
+
+
+def host_times():
+    gemm, rows = load()["bmm-tiny"], Rows("tiny", 16, 24)
+    (a, b, *_), (x,) = gemm.inputs(), rows.inputs()
+    unused = a.new_empty(())
+    calls = {
+        "matmul_softmax": lambda: softfuse.matmul_softmax(a, b, scale=0.125),
+        "baddbmm + softmax": lambda: torch.baddbmm(unused, a, b, beta=0, alpha=0.125).softmax(-1),
+        "softmax": lambda: softfuse.softmax(x),
+        "torch.softmax": lambda: torch.softmax(x, -1),
+    }
+    return {name: host_microseconds(call) for name, call in calls.items()}
+
+
+def speedup(times):
+    return min(times[peer] for peer in PEERS if peer in times) / times["softfuse"]
+
+
+def line(name, times):
+    return f"{name:<22}" + "  ".join(f"{key} {value:.1f}" for key, value in times.items())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suites", nargs="+", choices=[*suites(0), "host"])
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="just these workloads")
+    parser.add_argument("--autotune", action="store_true", help="also time torch.compile with max-autotune")
+    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--strategies", action="store_true", help="also time every strategy that can serve")
+    parser.add_argument("--variants", action="store_true", help="also time other options, layouts and alignments")
+    parser.add_argument("--seed", type=int, default=0, help="draws the random suite")
+    parser.add_argument("--jobs", type=int, default=1, help="first run torch.compile in this many processes")
+    parser.add_argument("--json", type=Path, help="write the times to this new file")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("the benchmarks need a GPU")
+    if args.json and args.json.exists():
+        parser.error(f"{args.json} exists. Remove it, or name another file")
+    args.modes = [] if args.no_compile else list(MODES)[: 1 + args.autotune]
+
+    chosen = {
+        suite: [workload for workload in workloads if not args.only or workload.name in args.only]
+        for suite, workloads in suites(args.seed).items()
+        if suite in args.suites
+    }
+    if args.jobs > 1:
+        with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(partial(compile_peers, modes=args.modes), [w for suite in chosen.values() for w in suite]))
+
+    results = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    print(f"{results['gpu']}, torch {results['torch']}, microseconds. `bare` is the GEMM alone, or a copy.")
+    if "host" in args.suites:
+        results["host"] = host_times()
+        print(line("host", results["host"]))
+    for suite, workloads in chosen.items():
+        rows = results[suite] = []
+        for workload in workloads:
+            times = measure(workload, args)
+            rows.append(asdict(workload) | {"times": {key: round(value, 2) for key, value in times.items()}})
+            print(f"{line(workload.name, times)}  => {speedup(times):.2f}x", flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(results), encoding="utf-8")
+        if rows:
+            print(
+                f"{suite}: {geometric_mean(speedup(row['times']) for row in rows):.2f}x the best peer, geometric mean"
+            )
+
+
+if __name__ == "__main__":
+    main()

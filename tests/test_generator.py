@@ -1,0 +1,169 @@
+"""Choosing, planning, rendering and compiling. None of it needs a GPU."""
+
+import random
+import re
+import runpy
+import subprocess
+import sys
+from dataclasses import replace
+from itertools import product
+from math import prod
+from pathlib import Path
+
+import pytest
+import torch
+from cutlass_library import DataType
+
+import softfuse
+from softfuse import compiler
+from softfuse.expr import evaluate
+from softfuse.layout import Strided, fit
+from softfuse.operations import choose, plan_of
+from softfuse.plan import Plan, divisors
+from softfuse.problem import HOPPER, Spec
+from softfuse.pytorch.api import describe_call
+from softfuse.pytorch.lower import lower
+from softfuse.render import render
+
+ROOT = Path(__file__).parents[1]
+
+
+def meta(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def gemm(batch, m, n, k, dtype=torch.float16, **options):
+    a, b = meta(batch, m, k, dtype=dtype), meta(batch, n, k, dtype=dtype).mT
+    return softfuse.explain(softfuse.matmul_softmax, a, b, **options)
+
+
+def test_emitted_examples_are_current():
+    stored = {path.name: path.read_text(encoding="utf-8") for path in ROOT.glob("emitted/*.cu")}
+    assert stored == runpy.run_path(ROOT / "emitted/regenerate.py")["sources"](), "run emitted/regenerate.py"
+
+
+def test_the_generator_does_not_import_torch():
+    script = "import sys, softfuse.cache, softfuse.launch, softfuse.rows.choose; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+OPTIONS = {
+    "plain": lambda n: {},
+    "bias": lambda n: {"bias": meta(2, 200, n), "log": True},
+    "masks": lambda n: {"bias": meta(n, dtype=torch.float32), "mask": meta(200, n, dtype=torch.bool)},
+    "strided": lambda n: {"bias": meta(200, 1), "out": meta(2, n, 200, dtype=torch.float32).mT},
+}
+
+
+def compiled(config, architecture="sm_90a"):
+    cubin, report = compiler.compile_source(render(config), architecture)
+    assert cubin.startswith(b"\x7fELF") and all(launch.entry.encode() in cubin for launch in plan_of(config).launches)
+    assert "serialized" not in report
+    return report
+
+
+@pytest.mark.parametrize(("index", "strategy"), list(enumerate(softfuse.STRATEGIES[1:])))
+@pytest.mark.parametrize(("turn", "options"), list(enumerate(OPTIONS)))
+def test_gemm_kernels_compile(index, strategy, turn, options):
+    """Every strategy with every kind of option, rotating through alignments, depths and layouts."""
+    n = (200 if strategy == "resident" else 1000) - (index + turn) % 2
+    k = 64 if strategy == "resweep" or (index + turn) % 4 < 2 else 1024
+    a = meta(2, k, 200).mT if turn == 1 else meta(2, 200, k)
+    b = meta(2, k, n) if turn >= 2 else meta(2, n, k).mT
+    compiled(softfuse.explain("matmul_softmax", a, b, strategy=strategy, **OPTIONS[options](n)).config)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a", "sm_120"])
+@pytest.mark.parametrize("n", [10, 77, 1024, 50257, 2**24])
+@pytest.mark.parametrize("options", OPTIONS)
+def test_row_kernels_compile(architecture, n, options):
+    report = compiled(softfuse.explain("softmax", meta(2, 200, n), **OPTIONS[options](n)).config, architecture)
+    if options == "plain":
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+
+
+def test_sweeping_n_needs_few_kernels():
+    assert len({gemm(8, 512, n, 64).config for n in range(1, 4097, 3)}) <= 36
+    assert len({softfuse.explain("softmax", meta(4096, n)).config for n in range(1, 4097)}) <= 36
+
+
+def test_auto_writes_once_where_it_can():
+    assert gemm(1536, 197, 197, 64).strategy == "resident"
+    assert gemm(1, 8192, 8192, 768).strategy == "exchange"
+    assert gemm(1, 16384, 100_000, 64).strategy == "two_pass"
+    assert "two_pass, because" in str(gemm(1, 2048, 128256, 4096))
+
+
+def test_only_operands_that_tma_cannot_read_are_copied():
+    assert gemm(4, 100, 77, 40).copied == ()
+    assert gemm(4, 100, 77, 41).copied == ("a", "b")
+    assert softfuse.explain("matmul_softmax", meta(100, 64), meta(64, 77)).copied == ("b",)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_problem_gets_a_plan_that_fits(seed):
+    rng = random.Random(seed)
+    for _ in range(60):
+        batch, m, n, k = (int(2 ** rng.uniform(0, top)) for top in (8, 13, 19, 13))
+        device = replace(HOPPER, sms=rng.choice([14, 114, 132]), largest_cluster=rng.choice([1, 8, 16]))
+        options = {"bias": rng.choice([None, meta(m, n, dtype=torch.float32)]), "causal": rng.random() < 0.5}
+        options |= {
+            "mask": rng.choice([None, meta(m, n, dtype=torch.bool)]),
+            "out_dtype": rng.choice([None, torch.float32]),
+        }
+        x = rng.choice([meta(batch, m, n), meta(n, batch, m).permute(1, 2, 0)])
+        calls = [("matmul_softmax", (meta(batch, m, k), meta(batch, k, n)), options), ("softmax", (x,), options)]
+        for call in [*calls, ("softmax", (x, 1), {})]:
+            lowered = lower(describe_call(*call)[0])
+            problem = lowered.pieces[0].problem
+            plan = plan_of(choose(problem, device)[0])
+            values = plan.resolve(problem.values(device))
+            assert not plan.unmet(values) and Plan.from_json(plan.to_json()) == plan
+            for launch in plan.launches:
+                threads, blocks = evaluate(launch.threads, values), evaluate(launch.blocks, values)
+                assert 0 < blocks < 2**31 and 0 < threads <= 1024 and threads % 32 == 0
+                assert blocks % evaluate(launch.cluster, values) == 0
+                assert evaluate(launch.shared_bytes, values) <= device.shared_bytes
+                assert blocks <= device.sms or not launch.cooperative
+            result_bytes = batch * m * n * (4 if call[2].get("out_dtype") else 2)
+            assert evaluate(plan.workspace_bytes, values) <= 0.05 * result_bytes + 2**20
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_fitted_axes_reach_every_element_once(seed):
+    rng = random.Random(seed)
+    shape = (*(rng.choice([1, 2, 3]) for _ in range(rng.randint(1, 6))), 1)
+
+    def strides():
+        kept = [size if rng.random() < 0.7 else 1 for size in shape]
+        return tuple(prod(kept[axis + 1 :]) * (size > 1) for axis, size in enumerate(kept))
+
+    tensors = {name: Strided(DataType.u8, strides(), 0) for name in ("x", "bias", "out")}
+    expected = [
+        tuple(sum(map(prod, zip(index, t.strides, strict=True))) for t in tensors.values())
+        for index in product(*map(range, shape))
+    ]
+    reached = [
+        tuple(
+            piece.offsets[name] + sum(map(prod, zip(index, (*view.batch, view.row), strict=True)))
+            for name, view in piece.problem.views.items()
+        )
+        for piece in fit(Spec("softmax", DataType.f16, DataType.f16), shape, 0, seed % 2, tensors)
+        for index in product(*map(range, (*piece.problem.batch, piece.problem.m)))
+    ]
+    assert sorted(reached) == sorted(expected)
+
+
+def test_divisors_are_exact():
+    rng = random.Random(0)
+    for d in [1, 2, 3, 7, 2**30 + 1, 2**31 - 1, *(rng.randrange(1, 2 ** rng.randint(1, 31)) for _ in range(300))]:
+        _, multiplier, shift = (evaluate(member, {"d": d}) for member in divisors("d")[0].members)
+        last = (2**31 - 1) // d * d
+        assert multiplier < 2**32
+        assert all(x * multiplier >> shift == x // d for x in (0, d - 1, d, last - 1, last, 2**31 - 1))
+
+
+@pytest.mark.parametrize("text", ["__import__('os')", "m.real.imag", "m ** m", "[m]", "1.5", "open(m)"])
+def test_expressions_are_data(text):
+    with pytest.raises(ValueError, match="not allowed"):
+        evaluate(text, {"m": 2})
