@@ -131,7 +131,8 @@ class Rows(Workload):
         return x.softmax(1)
 
     def bare(self, x):
-        return x.clone()
+        """A copy as a kernel. In a graph, clone() becomes a memcpy, which is slower at some sizes."""
+        return x.neg()
 
     def check(self, result, x, **options):
         rows = max(1, 2**22 // (self.n * self.inner))

@@ -18,6 +18,8 @@ from softfuse.plan import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Launch, Tensor
 from softfuse.problem import Device, Problem
 
 _ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
+COOP_PDL = True
+PROMOTION = "128B"
 _SWIZZLES = {16: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
 
@@ -35,7 +37,6 @@ class Launcher:
         self._gpu, self._context, self._lock = gpu, int(gpu.context), threading.Lock()
         self._values = plan.resolve(dict.fromkeys(variables, 0) | dict(values))
         self.workspace_bytes = evaluate(plan.workspace_bytes, self._values)
-        self._cleared = variables.index("workspace.address") if plan.clears_workspace else None
 
         self._memory = ctypes.create_string_buffer(plan.argument_bytes + TENSOR_MAP_ALIGNMENT)
         address = round_up(ctypes.addressof(self._memory), TENSOR_MAP_ALIGNMENT)
@@ -58,19 +59,19 @@ class Launcher:
             (_launch_config(launch, self._values, gpu.device), function)
             for launch, function in zip(plan.launches, _functions(gpu, config), strict=True)
         ]
-        self._first = plan.launches[0]
+        self._last = plan.launches[-1]
         self._current: Sequence[float | None] = [None] * len(variables)
         self._stream = 0
 
     def tighter_limits(self, device: Device) -> Device | None:
         """Blocks that wait for each other must all run at once. If they cannot, the limits to choose again with."""
-        cluster = evaluate(self._first.cluster, self._values)
-        if not self._first.cooperative and cluster <= 2:
+        cluster = evaluate(self._last.cluster, self._values)
+        if not self._last.cooperative and cluster <= 2:
             return None
-        config = _launch_config(replace(self._first, cooperative=False), self._values, device, query=True)
+        config = _launch_config(replace(self._last, cooperative=False), self._values, device, query=True)
         with self._gpu.current():
-            at_once = cluster * checked(cu.cuOccupancyMaxActiveClusters(self._launches[0][1], config))
-        if not self._first.cooperative:
+            at_once = cluster * checked(cu.cuOccupancyMaxActiveClusters(self._launches[-1][1], config))
+        if not self._last.cooperative:
             return None if at_once else replace(device, largest_cluster=cluster // 2)
         return None if at_once >= config.gridDimX else replace(device, sms=at_once)
 
@@ -91,8 +92,6 @@ class Launcher:
                 for config, _ in self._launches:
                     config.hStream = stream
                 self._stream = stream
-            if self._cleared is not None:
-                checked(cu.cuMemsetD32Async(variables[self._cleared], 0, self.workspace_bytes // 4, stream))
             for config, function in self._launches:
                 checked(cu.cuLaunchKernelEx(config, function, self._arguments, 0))
 
@@ -129,7 +128,7 @@ class _Descriptor:
             [cu.cuuint32_t(1)] * rank,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{PROMOTION}"),
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         ctypes.memmove(self._place, checked(encoded).getPtr(), TENSOR_MAP_BYTES)
@@ -148,7 +147,7 @@ def _launch_config(launch: Launch, values: Values, device: Device, query: bool =
         wanted["CLUSTER_DIMENSION"] = (cluster, 1, 1)
     if launch.cooperative:
         wanted["COOPERATIVE"] = (1,)
-    elif device.capability >= 90 and not query:
+    if device.capability >= 90 and not query and (COOP_PDL or not launch.cooperative):
         wanted["PROGRAMMATIC_STREAM_SERIALIZATION"] = (1,)  # see await_earlier_kernels in view.cuh
     config.attrs = [_attribute(name, numbers) for name, numbers in wanted.items()]
     config.numAttrs = len(wanted)

@@ -62,7 +62,6 @@ class Plan:
     launches: tuple[Launch, ...]
     maps: tuple[TensorMap, ...] = ()
     workspace_bytes: Expr = "0"
-    clears_workspace: bool = False
 
     def resolve(self, values: Values) -> dict[str, int]:
         """The values, with the plan's definitions added."""

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
-from softfuse.expr import Expr, Values, ceil_div, evaluate
-from softfuse.matmul.config import STAGE_DEPTH, TILE_ROWS, Access, TileConfig
+from softfuse.expr import Expr, Values, ceil_div, evaluate, round_up
+from softfuse.matmul.config import RESIDENT_COLUMNS, STAGE_DEPTH, TILE_ROWS, Access, TileConfig
 from softfuse.matmul.plan import access_condition, operand_condition, tile_plan
 from softfuse.problem import Device, Problem, size_of
 
-# A short list keeps the number of kernels down. Each step wastes a fifth of a tile at most.
-RESIDENT_COLUMNS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 208, 256)
 EXCHANGE_COLUMNS = (256, 224, 192, 160, 128)
 _MOST_HELD_STAGES = 4
 _MOST_STAGES = 12
@@ -68,7 +66,7 @@ def configure(problem: Problem, values: Values, strategy: str) -> TileConfig | N
     spec, size = problem.spec, size_of(problem.spec.dtype)
     base = TileConfig(spec, strategy, columns=0, groups=0, stages=0)
     base = replace(base, a_k_major=bool(k_major("a", size, values)), b_k_major=bool(k_major("b", size, values)))
-    staged = {name: _access(name, size_of(dtype), values) for name, dtype in spec.matrices.items()}
+    staged = {name: _access(name, size_of(dtype), strategy, values) for name, dtype in spec.matrices.items()}
     # Where shared memory runs out, the bias and the mask are read without it.
     for accesses in (staged, dict.fromkeys(staged, Access.STRIDED) | {"out": staged["out"]}):
         for candidate in _candidates(replace(base, **accesses), values):  # type: ignore[arg-type]
@@ -78,8 +76,9 @@ def configure(problem: Problem, values: Values, strategy: str) -> TileConfig | N
     return None
 
 
-def _access(tensor: str, size: int, values: Values) -> Access:
-    options = [Access.ONE_ROW] * (tensor != "out") + [Access.BOXES, Access.SPANS, Access.STRIDED]
+def _access(tensor: str, size: int, strategy: str, values: Values) -> Access:
+    dense = [Access.DENSE] * (tensor == "out" and strategy == "resident")
+    options = [Access.ONE_ROW] * (tensor != "out") + [Access.BOXES, *dense, Access.SPANS, Access.STRIDED]
     return next(access for access in options if evaluate(access_condition(tensor, access, size).test, values))
 
 
@@ -92,24 +91,25 @@ def _candidates(base: TileConfig, values: Values) -> Iterator[TileConfig]:
         return
     # Two blocks share B's loads, unless that leaves the second without rows too often.
     row_tiles = ceil_div(m, TILE_ROWS)
-    clusters = (2, 1) if not holds_b and (row_tiles % 2 == 0 or row_tiles > 8) else (1,)
+    clusters = (2, 1) if not holds_b and base.strategy != "resident" and (row_tiles % 2 == 0 or row_tiles > 8) else (1,)
     for cluster in clusters:
         for columns in _widths(base, values, cluster):
             for groups in range(_most_groups(base, columns, shallow), 1, -1):
-                tile = replace(base, columns=columns, groups=groups)
+                tile = replace(base, columns=columns, groups=groups, defers=shallow and base.strategy == "exchange")
                 if holds_b:
                     yield from (replace(tile, held_stages=k_stages, b_slots=slots) for slots in (2, 1))
                 else:
-                    # Behind a deep K the epilogue has time to spare, and its buffer is better spent on the ring.
-                    yield replace(tile, cluster=cluster, out_buffer=128 if k_stages >= 8 else tile.out_buffer)
+                    # Behind a deep K the epilogue has time to spare, and a buffer is better spent on the ring.
+                    yield replace(tile, cluster=cluster, one_courier=k_stages >= 16)
 
 
 def _widths(base: TileConfig, values: Values, cluster: int) -> list[int]:
     n = values["n"]
     if base.strategy == "resident":
-        return [columns for columns in RESIDENT_COLUMNS if columns >= n][:1]
+        step = 8 if base.b_k_major else 16  # boxes along N need 32 bytes
+        return [round_up(columns, step) for columns in RESIDENT_COLUMNS if columns >= n][:1]
     if base.strategy == "resweep":
-        return [128, 64]
+        return [256, 128, 64]
     bands = values["batch"] * ceil_div(values["m"], TILE_ROWS * cluster)
     clusters = max(1, values["sms"] // cluster)
 
@@ -132,7 +132,7 @@ def _most_groups(base: TileConfig, columns: int, shallow: bool) -> int:
     if not shallow:
         return 2
     held = columns // 2 + (columns * size_of(base.spec.out_dtype) // 8 if base.strategy == "exchange" else 0)
-    return 4 if held <= 64 else 3 if held <= 100 else 2
+    return 3 if held <= 100 else 2
 
 
 @cache

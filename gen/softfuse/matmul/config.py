@@ -9,24 +9,33 @@ from softfuse.expr import round_up
 from softfuse.problem import Spec, size_of
 
 TILE_ROWS, STRIP_ROWS, STAGE_DEPTH = 64, 16, 64
-_SIGNAL_BYTES = 1024  # room for a block's barriers
+_SIGNAL_BYTES = 2048  # room for a block's barriers and handovers
+
+# A short list keeps the number of kernels down.
+RESIDENT_COLUMNS = (16, 32, 48, 64, 80, 96, 128, 160, 200, 256)
 
 
 class Access(StrEnum):
-    """How a warp moves its strip of the output, the bias or the mask. Fastest first."""
+    """How the output, the bias or the mask moves between shared and global memory. Fastest first."""
 
     NONE = "none"
     ONE_ROW = "one_row"  # every row is the same: one bulk copy
     BOXES = "boxes"  # rows aligned to 16 bytes: TMA
-    SPANS = "spans"  # contiguous rows at any alignment: bulk copies
+    DENSE = "dense"  # a tile of whole rows without gaps: one bulk copy
+    SPANS = "spans"  # contiguous rows at any alignment: row by row
     STRIDED = "strided"  # anything else: element by element
+
+
+def box_rows(tensor: str) -> int:
+    """The output moves by tiles, and a bias or a mask by a warp's strip."""
+    return TILE_ROWS if tensor == "out" else STRIP_ROWS
 
 
 @dataclass(frozen=True)
 class Staging:
     access: Access
     box_bytes: int = 0
-    strip_bytes: int = 0
+    buffer_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,10 @@ class TileConfig:
     cluster: int = 1
     held_stages: int = 0
     b_slots: int = 1
-    out_buffer: int = 1024  # the most bytes of a row that the output's boxes hold at once
+    one_courier: bool = False  # the warpgroups share one, and its buffer
+    defers: bool = False  # see exchange.cuh
+    messages: int = 8
+    service: int = 56
     a_k_major: bool = True
     b_k_major: bool = True
     out: Access = Access.BOXES
@@ -57,9 +69,19 @@ class TileConfig:
         return 128 * (self.groups + 1)
 
     @property
+    def couriers(self) -> int:
+        return 1 if self.one_courier else self.groups
+
+    @property
     def registers(self) -> tuple[int, int]:
-        """Per thread, for the warpgroup that loads and for the others. Together they are what the launch gets."""
-        return {2: (24, 240) if self.strategy == "exchange" else (40, 232), 3: (32, 160), 4: (32, 112)}[self.groups]
+        """Per thread, for the warpgroup that serves and for the others. Together they are what the launch gets."""
+        return self.service, ((504 if self.groups == 2 else 512) - self.service) // self.groups // 8 * 8
+
+    @property
+    def most_padding(self) -> int:
+        """How many of a tile's columns may lie past N. A dense tile is only used where no narrower one would do."""
+        narrower = max((c for c in RESIDENT_COLUMNS if c + 8 < self.columns), default=0)
+        return self.columns - narrower if self.out == Access.DENSE else self.columns
 
     @cached_property
     def stagings(self) -> dict[str, Staging]:
@@ -67,16 +89,16 @@ class TileConfig:
 
     def _staging(self, tensor: str) -> Staging:
         access = getattr(self, tensor)
-        if access in (Access.NONE, Access.STRIDED):
+        if access == Access.NONE or (access == Access.STRIDED and tensor != "out"):
             return Staging(access)
         row_bytes = self.columns * size_of(self.spec.matrices[tensor])
-        if access != Access.BOXES:
+        if access == Access.DENSE:
+            return Staging(access, 0, row_bytes * TILE_ROWS + 16)
+        if access != Access.BOXES and tensor != "out":
             return Staging(access, 0, (round_up(row_bytes, 16) + 16) * (STRIP_ROWS if access == Access.SPANS else 1))
         # A box may overhang the tile only where no other tile lies.
         box_bytes = 128 if self.strategy == "resident" and row_bytes > 64 else gcd(row_bytes, 128)
-        if tensor == "out":
-            row_bytes = min(row_bytes, self.out_buffer)
-        return Staging(access, box_bytes, round_up(row_bytes, box_bytes) * STRIP_ROWS)
+        return Staging(access, box_bytes, round_up(row_bytes, box_bytes) * box_rows(tensor))
 
     @property
     def stage_bytes(self) -> int:
@@ -85,8 +107,9 @@ class TileConfig:
     @property
     def shared_bytes(self) -> int:
         held = self.b_slots * self.held_stages * self.columns * STAGE_DEPTH * size_of(self.spec.dtype)
-        strips = sum(round_up(4 * self.groups * staging.strip_bytes, 1024) for staging in self.stagings.values())
-        return self.stages * self.stage_bytes + held + strips + _SIGNAL_BYTES
+        owners = {"out": self.couriers, "bias": 4 * self.groups, "mask": 4 * self.groups}
+        buffers = sum(round_up(owners[name] * staging.buffer_bytes, 1024) for name, staging in self.stagings.items())
+        return self.stages * self.stage_bytes + held + buffers + _SIGNAL_BYTES
 
     @property
     def summary(self) -> str:

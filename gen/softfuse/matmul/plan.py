@@ -4,7 +4,7 @@ from functools import cache
 from math import gcd
 
 from softfuse.expr import Expr
-from softfuse.matmul.config import STAGE_DEPTH, STRIP_ROWS, TILE_ROWS, Access, TileConfig
+from softfuse.matmul.config import STAGE_DEPTH, TILE_ROWS, Access, TileConfig, box_rows
 from softfuse.plan import (
     Condition,
     Field,
@@ -35,6 +35,8 @@ def access_condition(tensor: str, access: Access, size: int) -> Condition:
     contiguous = f"{tensor}.column == {size}"
     if access == Access.ONE_ROW:
         return Condition(f"{contiguous} and {tensor}.row == 0", f"one contiguous row of {tensor}")
+    if access == Access.DENSE:
+        return Condition(f"{contiguous} and ({tensor}.row == n * {size} or m == 1)", f"dense rows of {tensor}")
     if access == Access.BOXES:
         # A TMA store clips at 16 bytes, not at the element.
         ends_aligned = f" and n * {size} % 16 == 0" if tensor == "out" else ""
@@ -65,11 +67,14 @@ def tile_plan(config: TileConfig) -> Plan:
     workspace = "0"
     if strategy == "two_pass":
         launches.append(
-            Launch("normalize_rows", f"ceil_div(batch * m * segments, {NORMALIZE_WARPS})", str(32 * NORMALIZE_WARPS))
+            Launch("softmax_normalize", f"ceil_div(batch * m * segments, {NORMALIZE_WARPS})", str(32 * NORMALIZE_WARPS))
         )
         workspace = f"batch * m * tiles * {_STATS_BYTES}"
     elif strategy == "exchange":
-        workspace = f"{blocks} * {config.groups * _MAILBOX_SLOTS * TILE_ROWS * _STATS_BYTES}"
+        definitions["messages"] = f"{blocks} * {config.groups * _MAILBOX_SLOTS * TILE_ROWS // 2}"
+        fields += integers("messages")
+        launches.insert(0, Launch("softmax_clear_mailboxes", "ceil_div(messages, 512)", "128"))
+        workspace = f"messages * {2 * _STATS_BYTES}"
 
     conditions = [
         operand_condition("a", config.a_k_major, size_of(spec.dtype)),
@@ -85,7 +90,6 @@ def tile_plan(config: TileConfig) -> Plan:
         tuple(launches),
         _tensor_maps(config),
         workspace,
-        clears_workspace=strategy == "exchange",
     )
 
 
@@ -93,6 +97,9 @@ def _size_conditions(config: TileConfig) -> list[Condition]:
     conditions = []
     if config.held_stages:
         conditions.append(Condition(f"k_stages <= {config.held_stages}", f"K <= {config.held_stages * STAGE_DEPTH}"))
+    if config.out == Access.DENSE:
+        least = config.columns - config.most_padding
+        conditions.append(Condition(f"n >= {least}", f"N >= {least}"))
     if config.strategy == "resident":
         conditions.append(Condition("tiles == 1", f"N <= {config.columns}"))
     elif config.strategy == "exchange":
@@ -145,7 +152,7 @@ def _tensor_maps(config: TileConfig) -> tuple[TensorMap, ...]:
     for name, staging in config.stagings.items():
         if staging.access == Access.BOXES:
             element = size_of(config.spec.matrices[name])
-            maps.append(_tensor_map(name, element, ("n", "m"), "row", (staging.box_bytes // element, STRIP_ROWS)))
+            maps.append(_tensor_map(name, element, ("n", "m"), "row", (staging.box_bytes // element, box_rows(name))))
     return tuple(maps)
 
 

@@ -8,7 +8,7 @@ from softfuse.problem import Spec, size_of
 from softfuse.rows.config import RowConfig
 
 _STATS_BYTES = 8
-_SPAN_BYTES = 16 * 1024  # of input and output together, in a packed block
+_SPAN_BYTES = 12 * 1024  # of input and output together, in a packed block
 _PART_BYTES = 64 * 1024  # of a spilled row in one block, so that three blocks share an SM
 
 
@@ -121,7 +121,8 @@ def _long(config: RowConfig) -> _Shape:
         conditions.append(Condition(f"out.column == {size}", "contiguous rows of out"))
 
     blocks, block = "ceil_div(rows, block_rows) * parts", "lanes * block_rows"
-    extra = ("chunks", "block_board", "board_bytes")
+    definitions["prefetch"] = "1"
+    extra = ("prefetch", "chunks", "block_board", "board_bytes")
     if config.strategy == "split":
         launches = tuple(Launch(f"softmax_{job}_parts", blocks, block, "board_bytes") for job in ("measure", "write"))
         return definitions, conditions, launches, extra

@@ -36,6 +36,16 @@ struct LongRow {
     return {step, P::kWhole ? 0 : -first, kLong ? int(min(1ll * row_end - first, 1ll << 30)) : row_end - first};
   }
 
+  // Sends for the block's later chunks now, so that memory stays busy while it works on the first.
+  SOFTFUSE_DEVICE void prefetch() const {
+    constexpr int kSize = sizeof(Bits<typename P::In>), kLine = 128 / kSize;
+    if (P::kWidth == 1 || p.x.column_stride != kSize || !p.prefetch) return;
+    const unsigned chunk = P::kVectors * step, first = part * p.chunks * chunk, last = min(first + p.chunks * chunk, unsigned(end));
+    char* const row = p.x.at(place.batch, place.row);
+    for (unsigned column = first + chunk + team.lane * kLine; column < last; column += p.lanes.value * kLine)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + 1ll * column * kSize));
+  }
+
   SOFTFUSE_DEVICE Stats measure(int chunk, Chunk& values) const {
     const int first = first_column(chunk);
     values.load(p, place.template line<typename P::In, kFit>(p.x, first), place, scale, first, reach(first, end));
@@ -77,7 +87,7 @@ SOFTFUSE_DEVICE void held_rows(const P& p) {
   Stats* const boards = reinterpret_cast<Stats*>(shared_memory());
   Vector* const vectors = reinterpret_cast<Vector*>(shared_memory() + p.board_bytes) + threadIdx.x;
   float* const maxima = reinterpret_cast<float*>(vectors - threadIdx.x + waiting * P::kVectors * blockDim.x) + threadIdx.x;
-  if constexpr (P::kSpills) row.team.join_cluster();
+  if constexpr (P::kSpills) row.team.join_cluster(), row.prefetch();
 
   typename Row::Chunk values;
   Stats own = row.measure(0, values), stats = own;

@@ -138,13 +138,15 @@ struct Mainloop {
       const auto thread = mma.get_slice(0);
       const auto shape = partition_shape_C(mma, take<0, 2>(typename Collective::TileShape{}));
       auto products = make_tensor(make_rmem_ptr(x.value), shape);
+      const auto first_a = thread.partition_fragment_A(
+          make_tensor(make_smem_ptr(operands.a[0]), take<0, 2>(typename Collective::SmemLayoutA{})));
+      const auto first_b = thread.partition_fragment_B(
+          make_tensor(make_smem_ptr(operands.b[0]), take<0, 2>(typename Collective::SmemLayoutB{})));
       const auto issue = [&](int i) {
-        const int stage = step % kStages;
-        Element* const b_stage = operands.b[kHoldsB ? slot * P::kHeldStages + i : stage];
-        const auto a = thread.partition_fragment_A(
-            make_tensor(make_smem_ptr(operands.a[stage]), take<0, 2>(typename Collective::SmemLayoutA{})));
-        const auto b = thread.partition_fragment_B(
-            make_tensor(make_smem_ptr(b_stage), take<0, 2>(typename Collective::SmemLayoutB{})));
+        // Descriptors count in units of 16 bytes.
+        const int stage = step % kStages, b_stage = kHoldsB ? slot * P::kHeldStages + i : stage;
+        const auto a = make_tensor(first_a.data() + stage * int(sizeof(operands.a[0]) / 16), first_a.layout());
+        const auto b = make_tensor(first_b.data() + b_stage * int(sizeof(operands.b[0]) / 16), first_b.layout());
         warpgroup_arrive();
         SOFTFUSE_UNROLL
         for (int k = 0; k < size<2>(a); ++k) {

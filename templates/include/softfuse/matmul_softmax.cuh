@@ -1,60 +1,48 @@
 // The GEMM + softmax kernel that every strategy shares.
 //
-// Blocks are persistent. The last warpgroup loads, and each of the others multiplies a tile, makes
-// logits of it and hands it to the strategy, warp by warp. A strategy has:
+// Blocks are persistent. Each of P::kGroups warpgroups multiplies a tile, makes logits of it and hands
+// it to the strategy, warp by warp. One more warpgroup serves them: its first warp loads operands,
+// and the others are couriers, which store results. A strategy has:
 //   Order         its schedule
 //   take(j, x)    what to do with the logits of the block's tile j
-//   finish(j)     what is left to do after the warp's last tile, j
+//   finish()      what is left to do after the warp's last tile
+//   brief(...)    what the courier tells the warpgroup before it stages tile j
 #pragma once
 
 #include "mainloop_sm90.cuh"
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "courier.cuh"
 #include "schedule.cuh"
 #include "strip_logits.cuh"
-#include "strip_store.cuh"
 
 namespace softfuse {
 
 // How the output, the bias or the mask travels: Staging in config.py.
 struct Staging {
   Access access;
-  int box_bytes, strip_bytes;
-};
-
-// What a strategy knows about the warp it runs in.
-template <class P, class Order>
-struct Warp {
-  const P& p;
-  const Order& order;
-  int index;
-  StripStore<P> store;
-
-  SOFTFUSE_DEVICE Corner strip(int j) const {
-    Corner corner = order.tile(j);
-    corner.row += index % 4 * kStripRows;
-    return corner;
-  }
-
-  SOFTFUSE_DEVICE Stats close(Corner strip, int r, Stats whole) const {
-    return close_row(p, strip.batch, strip.row + row_in_strip(r), whole, strip.column == 0 && leads_quad());
-  }
+  int box_bytes, buffer_bytes;
 };
 
 template <class P>
 struct SharedMemory {
   static constexpr int kWarps = 4 * P::kGroups;
 
-  // Each warp has a strip for the output, the bias and the mask. Swizzled boxes need 1024-byte
-  // alignment, so each kind starts on such a boundary.
-  static constexpr int kBiasStart = (kWarps * P::kOut.strip_bytes + 1023) / 1024 * 1024;
-  static constexpr int kMaskStart = (kBiasStart + kWarps * P::kBias.strip_bytes + 1023) / 1024 * 1024;
+  // Each courier has a buffer for the output, and each warp one for the bias and one for the mask.
+  // Swizzled boxes need 1024-byte alignment, so each kind starts on such a boundary.
+  static constexpr int kBiasStart = (P::kCouriers * P::kOut.buffer_bytes + 1023) / 1024 * 1024;
+  static constexpr int kMaskStart = (kBiasStart + kWarps * P::kBias.buffer_bytes + 1023) / 1024 * 1024;
 
   typename Mainloop<P>::Operands operands;
-  char strips[kMaskStart + kWarps * P::kMask.strip_bytes + 16];
+  char buffers[kMaskStart + kWarps * P::kMask.buffer_bytes];
   typename Mainloop<P>::Signals signals;
   TransferBarrier bias_arrived[kWarps], mask_arrived[kWarps];
+  Handover<P> handovers[P::kGroups];
+
+  SOFTFUSE_DEVICE char* out_buffer(int courier) { return buffers + courier * P::kOut.buffer_bytes; }
+  SOFTFUSE_DEVICE char* bias_buffer(int warp) { return buffers + kBiasStart + warp * P::kBias.buffer_bytes; }
+  SOFTFUSE_DEVICE char* mask_buffer(int warp) { return buffers + kMaskStart + warp * P::kMask.buffer_bytes; }
 };
 
 // Whether `causal` or `lengths` hides a whole tile. Both blocks of a cluster give the same answer.
@@ -78,13 +66,12 @@ template <class Strategy, class P, class Order>
 SOFTFUSE_DEVICE void consume(const P& p, SharedMemory<P>& shared, const Order& order, int index) {
   const int group = index / 4, count = order.count();
   if (group >= count) return;
-  const auto strip_buffer = [&](int start, int bytes) { return shared.strips + start + index * bytes; };
-  const Warp<P, Order> warp{p, order, index, {p, strip_buffer(0, P::kOut.strip_bytes)}};
+  Warp<P, Order> warp{p, order, index % 4 * kStripRows, shared.handovers[group], {p, shared.out_buffer(group % P::kCouriers)}};
   typename Mainloop<P>::Consumer consumer{p, shared.operands, shared.signals, group};
   StripLogits<P> logits{p,
-                        {p, p.bias, strip_buffer(shared.kBiasStart, P::kBias.strip_bytes), shared.bias_arrived[index]},
-                        {p, p.mask, strip_buffer(shared.kMaskStart, P::kMask.strip_bytes), shared.mask_arrived[index]}};
-  Strategy strategy{warp};
+                        {p, p.bias, shared.bias_buffer(index), shared.bias_arrived[index]},
+                        {p, p.mask, shared.mask_buffer(index), shared.mask_arrived[index]}};
+  Strategy strategy{{}, warp};
 
   logits.prepare(warp.strip(group));
   for (int j = group; j < count; j += P::kGroups) {
@@ -104,8 +91,7 @@ SOFTFUSE_DEVICE void consume(const P& p, SharedMemory<P>& shared, const Order& o
     Blank<P::kLog> blank;
     hand_over(blank);
   }
-  strategy.finish(count - 1 - (count - 1 - group) % P::kGroups);
-  warp.store.drain();
+  strategy.finish();
 }
 
 template <class P>
@@ -131,6 +117,7 @@ SOFTFUSE_DEVICE void matmul_softmax(const P& p) {
       cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&p.out_map));
     shared.bias_arrived[warp].init(1);
     shared.mask_arrived[warp].init(1);
+    if (warp < P::kGroups) shared.handovers[warp].init();
   }
   cutlass::arch::fence_barrier_init();
   sync_cluster<P>();
@@ -138,8 +125,13 @@ SOFTFUSE_DEVICE void matmul_softmax(const P& p) {
 
   const typename Strategy::Order order(p);
   if (warp >= shared.kWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<P::kProducerRegisters>();
-    if (warp == shared.kWarps && cute::elect_one_sync()) produce(p, shared, order);
+    cutlass::arch::warpgroup_reg_dealloc<P::kServiceRegisters>();
+    const int courier = warp - shared.kWarps - 1;
+    if (courier < 0) {
+      if (cute::elect_one_sync()) produce(p, shared, order);
+    } else if (courier < P::kCouriers) {
+      deliver<Strategy>(p, order, courier, shared.handovers, {p, shared.out_buffer(courier)});
+    }
   } else {
     cutlass::arch::warpgroup_reg_alloc<P::kConsumerRegisters>();
     consume<Strategy>(p, shared, order, warp);

@@ -6,12 +6,12 @@
 namespace softfuse {
 
 template <class P>
-struct Resident {
+struct Resident : OptionalSteps {
   struct Order : Runs<P> {
     SOFTFUSE_DEVICE Order(const P& p) : Runs<P>(p, blockIdx.x / P::kCluster, 0) {}
   };
 
-  const Warp<P, Order>& warp;
+  Warp<P, Order>& warp;
 
   template <class Strip>
   SOFTFUSE_DEVICE void take(int j, Strip& x) {
@@ -19,12 +19,9 @@ struct Resident {
     x.exponentiate(own);
     const Corner strip = warp.strip(j);
     Normalizer<P::kLog> normalize[2];
-    SOFTFUSE_UNROLL
-    for (int r = 0; r < 2; ++r) normalize[r] = {own[r].max, warp.close(strip, r, own[r])};
-    warp.store(strip, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
+    warp.close(strip, own, normalize);
+    warp.write(strip, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
   }
-
-  SOFTFUSE_DEVICE void finish(int) {}
 };
 
 }  // namespace softfuse

@@ -7,12 +7,13 @@
 namespace softfuse {
 
 template <class P>
-struct Resweep {
+struct Resweep : OptionalSteps {
   struct Order : Runs<P> {
     SOFTFUSE_DEVICE Order(const P& p) : Runs<P>(p, blockIdx.x, 0) {}
 
     SOFTFUSE_DEVICE int count() const { return this->bands * 2 * this->p.tiles.value * P::kGroups; }
     SOFTFUSE_DEVICE int sweep(int j) const { return this->p.tiles.quotient(j / P::kGroups); }
+    SOFTFUSE_DEVICE bool writes(int j) const { return sweep(j) % 2; }
 
     SOFTFUSE_DEVICE Corner tile(int j) const {
       Corner tile = this->corner(this->first_band + sweep(j) / 2, this->p.tiles.remainder(j / P::kGroups));
@@ -28,7 +29,7 @@ struct Resweep {
     }
   };
 
-  const Warp<P, Order>& warp;
+  Warp<P, Order>& warp;
   float top[2];
   Stats seen[2];
   Normalizer<P::kLog> normalize[2];
@@ -36,18 +37,13 @@ struct Resweep {
   template <class Strip>
   SOFTFUSE_DEVICE void take(int j, Strip& x) {
     const Corner strip = warp.strip(j);
-    const bool writes = warp.order.sweep(j) % 2;
+    const bool writes = warp.order.writes(j);
     Stats own[2];
-    if (strip.column == 0) {
-      SOFTFUSE_UNROLL
-      for (int r = 0; r < 2; ++r) {
-        if (writes) normalize[r] = {seen[r].max, warp.close(strip, r, seen[r])};
-        else top[r] = minus_infinity(), seen[r] = Stats::empty();
-      }
-    }
+    if (strip.column == 0 && writes) warp.close(strip, seen, normalize);
+    if (strip.column == 0 && !writes) top[0] = top[1] = minus_infinity(), seen[0] = seen[1] = Stats::empty();
     if (writes) {
       x.exponentiate(top, own);
-      warp.store(strip, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
+      warp.write(strip, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
     } else {
       x.raise_to_max(top);
       x.exponentiate(top, own);
@@ -55,8 +51,6 @@ struct Resweep {
       for (int r = 0; r < 2; ++r) seen[r].merge(own[r]);
     }
   }
-
-  SOFTFUSE_DEVICE void finish(int) {}
 };
 
 }  // namespace softfuse

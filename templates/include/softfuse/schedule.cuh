@@ -17,6 +17,8 @@ struct Schedule {
     return {p.bands_per_batch.quotient(band), row, column_tile * P::kColumns};
   }
 
+  SOFTFUSE_DEVICE bool writes(int) const { return true; }
+
   // Whether tile j finds its A in the ring, left there by an earlier tile.
   SOFTFUSE_DEVICE bool a_in_ring(int, int) const { return false; }
 };

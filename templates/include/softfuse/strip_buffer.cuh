@@ -1,4 +1,4 @@
-// How one warp's strip lies in shared memory on its way to or from a matrix in global memory.
+// How a strip or a tile lies in shared memory on its way to or from a matrix in global memory.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -30,18 +30,21 @@ SOFTFUSE_DEVICE void load_box(const TensorMap& map, TransferBarrier& barrier, vo
   cute::SM90_TMA_LOAD_5D::copy(&map, raw(barrier), kHint, to, x, y, z.inner, z.middle, z.outer);
 }
 
-// Access::kBoxes: swizzled boxes of 16 rows by kBoxBytes, side by side, one TMA transfer each.
-template <class T, int kColumns, int kBoxBytes>
+// Access::kBoxes: swizzled boxes of kRows by kBoxBytes, side by side, one TMA transfer each.
+template <class T, int kColumns, int kBoxBytes, int kRows = kStripRows>
 struct Boxes {
   static constexpr int kSize = sizeof(Bits<T>), kBoxColumns = kBoxBytes / kSize;
-  static constexpr int kCount = (kColumns + kBoxColumns - 1) / kBoxColumns, kPitch = kStripRows * kBoxBytes;
+  static constexpr int kCount = (kColumns + kBoxColumns - 1) / kBoxColumns, kPitch = kRows * kBoxBytes;
+
+  static SOFTFUSE_DEVICE int byte_offset(int row, unsigned byte) {
+    const int plain = row * kBoxBytes + byte % kBoxBytes;
+    return (plain ^ (plain >> 3 & (kBoxBytes - 16))) + byte / kBoxBytes * kPitch;
+  }
 
   // `column` is a constant and `own` the lane's share, which stays below the constant's last bit.
   // The swizzle then costs one XOR per distinct place in a box.
   static SOFTFUSE_DEVICE int offset(int row, int column, int own) {
-    const int start = row * kBoxBytes + own * kSize;
-    const int swizzled = start ^ (start >> 3 & (kBoxBytes - 16));
-    return (swizzled ^ column % kBoxColumns * kSize) + column / kBoxColumns * kPitch;
+    return (byte_offset(row, own * kSize) ^ column % kBoxColumns * kSize) + column / kBoxColumns * kPitch;
   }
 
   static SOFTFUSE_DEVICE int pair_offset(int i) {
@@ -52,7 +55,7 @@ struct Boxes {
   static SOFTFUSE_DEVICE int matrix_offset(int i) { return offset(lane() % 16, pair_column(i), lane() / 16 * 8); }
 };
 
-// Access::kSpans: runs of neighbouring bytes, each as far from a 16-byte boundary as it is in
+// A bias or a mask as Access::kSpans: runs of neighbouring bytes, each as far from a 16-byte boundary as it is in
 // global memory, so that a bulk copy can move it. A span is a row, or the whole strip where the
 // rows are dense.
 template <class T, int kColumns>

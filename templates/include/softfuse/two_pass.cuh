@@ -7,7 +7,7 @@
 namespace softfuse {
 
 template <class P>
-struct TwoPass {
+struct TwoPass : OptionalSteps {
   // Clusters take tiles in rotation, column by column through a panel of bands. The panel's A
   // stays in L2, and B is read from memory once per panel.
   struct Order : Schedule<P> {
@@ -27,7 +27,7 @@ struct TwoPass {
     }
   };
 
-  const Warp<P, Order>& warp;
+  Warp<P, Order>& warp;
 
   template <class Strip>
   SOFTFUSE_DEVICE void take(int j, Strip& x) {
@@ -40,10 +40,8 @@ struct TwoPass {
       const int row = strip.row + row_in_strip(r);
       if (leads_quad() && row < p.m) row_partials(p, strip.batch, row)[strip.column / P::kColumns] = own[r];
     }
-    warp.store(strip, [&](int i) { return x.template pair<typename P::Out>(i); });
+    warp.write(strip, [&](int i) { return x.template pair<typename P::Out>(i); });
   }
-
-  SOFTFUSE_DEVICE void finish(int) {}
 };
 
 }  // namespace softfuse

@@ -66,7 +66,7 @@ struct alignas(64) TensorMap {
 };
 
 // How a kernel reaches a matrix that has the logits' shape. Access in config.py describes each.
-enum class Access { kNone, kBoxes, kSpans, kOneRow, kStrided };
+enum class Access { kNone, kOneRow, kBoxes, kDense, kSpans, kStrided };
 
 // Bytes from the last 16-byte boundary.
 SOFTFUSE_DEVICE int misalignment(const void* address) {
