@@ -18,8 +18,6 @@ from softfuse.plan import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Launch, Tensor
 from softfuse.problem import Device, Problem
 
 _ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
-COOP_PDL = True
-PROMOTION = "128B"
 _SWIZZLES = {16: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
 
@@ -128,7 +126,7 @@ class _Descriptor:
             [cu.cuuint32_t(1)] * rank,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{PROMOTION}"),
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         ctypes.memmove(self._place, checked(encoded).getPtr(), TENSOR_MAP_BYTES)
@@ -147,7 +145,7 @@ def _launch_config(launch: Launch, values: Values, device: Device, query: bool =
         wanted["CLUSTER_DIMENSION"] = (cluster, 1, 1)
     if launch.cooperative:
         wanted["COOPERATIVE"] = (1,)
-    if device.capability >= 90 and not query and (COOP_PDL or not launch.cooperative):
+    if device.capability >= 90 and not query:
         wanted["PROGRAMMATIC_STREAM_SERIALIZATION"] = (1,)  # see await_earlier_kernels in view.cuh
     config.attrs = [_attribute(name, numbers) for name, numbers in wanted.items()]
     config.numAttrs = len(wanted)

@@ -13,7 +13,7 @@ from softfuse.problem import LOGIT_TENSORS, VIEW_MEMBERS
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 
 # The `struct` format of each C++ type that a field may have. See view.cuh.
-FIELD_FORMATS = {"View": "Qqqqqqq", "void*": "Q", "float": "f", "Divisor": "iIi", "int": "i"}
+FIELD_FORMATS = {"View": "Qqqqqqqq", "void*": "Q", "float": "f", "Divisor": "iIi", "int": "i"}
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from cutlass_library import DataType, DataTypeSize
 
 SIZE_LIMIT = 2**31
 BATCH_AXES = 3
+STATS_BYTES = 8  # a (max, sum)
 
 # In the order of Causal in logits.cuh, and of View::Type in view.cuh.
 CAUSAL_CODES = {False: 0, True: 1, "top_left": 1, "bottom_right": 2, "cache_end": 3}
@@ -14,7 +15,7 @@ VIEW_TYPES = (DataType.f16, DataType.bf16, DataType.f32, DataType.f64, DataType.
 
 # The tensors that every operation may have, after its own inputs.
 LOGIT_TENSORS = ("bias", "mask", "lengths", "sink", "scale_tensor", "out", "lse")
-VIEW_MEMBERS = ("address", "batch0", "batch1", "batch2", "row", "column", "type")
+VIEW_MEMBERS = ("address", "batch0", "batch1", "batch2", "row", "column", "type", "bytes")
 
 
 def size_of(dtype: DataType) -> int:
@@ -91,7 +92,10 @@ class Problem:
         values |= _ABSENT
         for name, view in self.views.items():
             values[f"{name}.present"] = 1
-            members = (view.address, *view.batch, view.row, view.column, VIEW_TYPES.index(view.dtype))
+            strides = (*view.batch, view.row, view.column)
+            sizes = {"a": (self.m, self.k), "b": (self.n, self.k)}.get(name, (self.m, self.n))
+            last = sum((size - 1) * stride for size, stride in zip((*self.batch, *sizes), strides, strict=True))
+            members = (view.address, *strides, VIEW_TYPES.index(view.dtype), last + size_of(view.dtype))
             values |= {f"{name}.{member}": value for member, value in zip(VIEW_MEMBERS, members, strict=True)}
         return values
 

@@ -83,35 +83,48 @@ def _access(tensor: str, size: int, strategy: str, values: Values) -> Access:
 
 
 def _candidates(base: TileConfig, values: Values) -> Iterator[TileConfig]:
-    """Tiles and mainloops, best first."""
-    m, k_stages = values["m"], ceil_div(values["k"], STAGE_DEPTH)
+    """Mainloops and tiles, best first."""
+    for mainloop in _mainloops(base, values):
+        for columns in _widths(mainloop, values):
+            for groups in range(_most_groups(mainloop, columns, values), 1, -1):
+                tile = replace(mainloop, columns=columns, groups=groups)
+                yield tile
+                if tile.held_stages:
+                    yield replace(tile, b_slots=1)
+
+
+def _mainloops(base: TileConfig, values: Values) -> Iterator[TileConfig]:
+    k_stages, row_tiles = ceil_div(values["k"], STAGE_DEPTH), ceil_div(values["m"], TILE_ROWS)
     shallow = k_stages <= _MOST_HELD_STAGES
-    holds_b = shallow and (base.strategy == "resweep" or (base.strategy != "two_pass" and m > TILE_ROWS))
-    if base.strategy == "resweep" and not shallow:
+    if shallow and base.strategy == "exchange":
+        base = replace(base, inbox_tiles=16)
+    if shallow and (base.strategy == "resweep" or (base.strategy != "two_pass" and row_tiles > 1)):
+        yield replace(base, held_stages=k_stages, b_slots=2)
+    if base.strategy == "resweep":
         return
-    # Two blocks share B's loads, unless that leaves the second without rows too often.
-    row_tiles = ceil_div(m, TILE_ROWS)
-    clusters = (2, 1) if not holds_b and base.strategy != "resident" and (row_tiles % 2 == 0 or row_tiles > 8) else (1,)
-    for cluster in clusters:
-        for columns in _widths(base, values, cluster):
-            for groups in range(_most_groups(base, columns, shallow), 1, -1):
-                tile = replace(base, columns=columns, groups=groups, defers=shallow and base.strategy == "exchange")
-                if holds_b:
-                    yield from (replace(tile, held_stages=k_stages, b_slots=slots) for slots in (2, 1))
-                else:
-                    # Behind a deep K the epilogue has time to spare, and a buffer is better spent on the ring.
-                    yield replace(tile, cluster=cluster, one_courier=k_stages >= 16)
+
+    def fills(tiles: int) -> bool:
+        """Whether bands of that many tiles leave few of them without rows."""
+        return base.strategy != "resident" and round_up(row_tiles, tiles) <= 1.125 * row_tiles
+
+    # Behind a deep K the epilogue has time to spare, and a buffer is better spent on the ring.
+    base = replace(base, one_courier=k_stages >= 16)
+    if k_stages >= 32 and fills(4) and values["batch"] * row_tiles * ceil_div(values["n"], 256) >= 2 * values["sms"]:
+        yield replace(base, cluster=2, abreast=2)
+    if fills(2):
+        yield replace(base, cluster=2)
+    yield base
 
 
-def _widths(base: TileConfig, values: Values, cluster: int) -> list[int]:
+def _widths(base: TileConfig, values: Values) -> list[int]:
     n = values["n"]
     if base.strategy == "resident":
         step = 8 if base.b_k_major else 16  # boxes along N need 32 bytes
         return [round_up(columns, step) for columns in RESIDENT_COLUMNS if columns >= n][:1]
     if base.strategy == "resweep":
         return [256, 128, 64]
-    bands = values["batch"] * ceil_div(values["m"], TILE_ROWS * cluster)
-    clusters = max(1, values["sms"] // cluster)
+    bands = values["batch"] * ceil_div(values["m"], base.band_rows)
+    clusters = max(1, values["sms"] // base.cluster)
 
     def cost(columns: int) -> int:
         """The busiest block's tiles, each with a fixed cost worth 48 columns."""
@@ -127,9 +140,9 @@ def _widths(base: TileConfig, values: Values, cluster: int) -> list[int]:
     return sorted((c for c in EXCHANGE_COLUMNS if c <= widest and ceil_div(n, c) <= clusters), key=cost)
 
 
-def _most_groups(base: TileConfig, columns: int, shallow: bool) -> int:
+def _most_groups(base: TileConfig, columns: int, values: Values) -> int:
     """As many warpgroups as have registers, where the epilogue is most of the work."""
-    if not shallow:
+    if values["k"] > _MOST_HELD_STAGES * STAGE_DEPTH:
         return 2
     held = columns // 2 + (columns * size_of(base.spec.out_dtype) // 8 if base.strategy == "exchange" else 0)
     return 3 if held <= 100 else 2

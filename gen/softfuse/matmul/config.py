@@ -6,7 +6,7 @@ from functools import cached_property
 from math import gcd
 
 from softfuse.expr import round_up
-from softfuse.problem import Spec, size_of
+from softfuse.problem import STATS_BYTES, Spec, size_of
 
 TILE_ROWS, STRIP_ROWS, STAGE_DEPTH = 64, 16, 64
 _SIGNAL_BYTES = 2048  # room for a block's barriers and handovers
@@ -51,9 +51,9 @@ class TileConfig:
     held_stages: int = 0
     b_slots: int = 1
     one_courier: bool = False  # the warpgroups share one, and its buffer
-    defers: bool = False  # see exchange.cuh
-    messages: int = 8
-    service: int = 56
+    service: int = 40
+    abreast: int = 1
+    inbox_tiles: int = 0  # see exchange.cuh
     a_k_major: bool = True
     b_k_major: bool = True
     out: Access = Access.BOXES
@@ -61,8 +61,13 @@ class TileConfig:
     mask: Access = Access.NONE
 
     @property
+    def stacked(self) -> int:
+        """A block's tiles of one band, one above the other."""
+        return self.groups if self.strategy == "resweep" else self.abreast
+
+    @property
     def band_rows(self) -> int:
-        return TILE_ROWS * (self.groups if self.strategy == "resweep" else self.cluster)
+        return TILE_ROWS * self.stacked * self.cluster
 
     @property
     def threads(self) -> int:
@@ -102,14 +107,19 @@ class TileConfig:
 
     @property
     def stage_bytes(self) -> int:
-        return (TILE_ROWS + (0 if self.held_stages else self.columns)) * STAGE_DEPTH * size_of(self.spec.dtype)
+        return (
+            (TILE_ROWS * self.abreast + (0 if self.held_stages else self.columns))
+            * STAGE_DEPTH
+            * size_of(self.spec.dtype)
+        )
 
     @property
     def shared_bytes(self) -> int:
         held = self.b_slots * self.held_stages * self.columns * STAGE_DEPTH * size_of(self.spec.dtype)
         owners = {"out": self.couriers, "bias": 4 * self.groups, "mask": 4 * self.groups}
         buffers = sum(round_up(owners[name] * staging.buffer_bytes, 1024) for name, staging in self.stagings.items())
-        return self.stages * self.stage_bytes + held + buffers + _SIGNAL_BYTES
+        inboxes = self.couriers * self.inbox_tiles * TILE_ROWS * STATS_BYTES
+        return self.stages * self.stage_bytes + held + buffers + inboxes + _SIGNAL_BYTES
 
     @property
     def summary(self) -> str:

@@ -16,10 +16,9 @@ from softfuse.plan import (
     divisors,
     integers,
 )
-from softfuse.problem import size_of
+from softfuse.problem import STATS_BYTES, size_of
 
 NORMALIZE_WARPS = 4
-_STATS_BYTES = 8
 _MAILBOX_SLOTS = 4
 
 
@@ -53,9 +52,14 @@ def tile_plan(config: TileConfig) -> Plan:
         "tiles": f"ceil_div(n, {config.columns})",
         "bands_per_batch": f"ceil_div(m, {config.band_rows})",
         "bands": "batch * bands_per_batch",
+        "b_read_once": "bands == 1",
         "clusters": f"max(1, sms // {config.cluster})",
     }
-    fields = [*common_fields("a", "b"), *divisors("tiles", "bands_per_batch"), *integers("k_stages", "bands")]
+    fields = [
+        *common_fields("a", "b"),
+        *divisors("tiles", "bands_per_batch"),
+        *integers("k_stages", "bands", "b_read_once"),
+    ]
     schedule = _panels(config) if strategy == "two_pass" else _runs(config)
     definitions |= schedule[0]
     fields += schedule[1]
@@ -69,12 +73,12 @@ def tile_plan(config: TileConfig) -> Plan:
         launches.append(
             Launch("softmax_normalize", f"ceil_div(batch * m * segments, {NORMALIZE_WARPS})", str(32 * NORMALIZE_WARPS))
         )
-        workspace = f"batch * m * tiles * {_STATS_BYTES}"
+        workspace = f"batch * m * tiles * {STATS_BYTES}"
     elif strategy == "exchange":
         definitions["messages"] = f"{blocks} * {config.groups * _MAILBOX_SLOTS * TILE_ROWS // 2}"
         fields += integers("messages")
         launches.insert(0, Launch("softmax_clear_mailboxes", "ceil_div(messages, 512)", "128"))
-        workspace = f"messages * {2 * _STATS_BYTES}"
+        workspace = f"messages * {2 * STATS_BYTES}"
 
     conditions = [
         operand_condition("a", config.a_k_major, size_of(spec.dtype)),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from softfuse.expr import Values, ceil_div, ceil_pow2, evaluate
+from softfuse.expr import Values, ceil_div, ceil_pow2, evaluate, round_up
 from softfuse.problem import Device, Problem, size_of
 from softfuse.rows.config import RowConfig
 from softfuse.rows.plan import row_plan, whole_vectors
@@ -40,17 +40,31 @@ def _candidates(problem: Problem, values: Values) -> Iterator[tuple[RowConfig, s
         base = replace(base, whole=bool(evaluate(whole_vectors(spec, base.width), values)))
         if n * size < 128 or not base.whole:
             yield _packed(values, base), "the rows are short and dense"
-        # Four lanes to a row keep a warp's accesses in runs of 64 bytes.
-        base = replace(base, vectors=min(4, ceil_pow2(ceil_div(n * size, 64))))
+        base = replace(base, vectors=_vectors(n + (0 if base.whole else base.width - 1), base.width))
 
     crowded = rows >= values["sms"] or n <= 64 * base.elements
     if crowded:
         yield base, "a row fits a block's registers"
+    long = replace(base, vectors=32 if base.width == 1 else 4)
     # One cluster reads at a fraction of the GPU's speed, so very few, very long rows are split.
     side = 32 if base.sideways else 1
     if ceil_div(rows, side) * values["largest_cluster"] * 4 >= values["sms"] or n * min(side, rows) * size <= 1 << 20:
-        yield replace(base, spills=True), "a row fits the shared memory of a block or a cluster"
-    yield replace(base, strategy="split"), "the rows are too long, or too few, for a cluster each"
+        for fetches in (True, False) if crowded else (False,):
+            yield replace(long, spills=True, fetches=fetches), "a row fits the shared memory of a block or a cluster"
+    yield replace(long, strategy="split"), "the rows are too long, or too few, for a cluster each"
+
+
+def _vectors(n: int, width: int) -> int:
+    """Per thread: about 32 elements, in the count that leaves the fewest lanes idle."""
+    vectors = ceil_div(n, width)
+    if vectors <= 64:
+        return min(4, ceil_pow2(ceil_div(vectors, 4)))  # four lanes to a row keep accesses in runs of 64 bytes
+
+    def held(count: int) -> int:
+        return count * round_up(ceil_div(vectors, count), 32)
+
+    counts = [elements // width for elements in (32, 40, 48, 24) if elements <= 32 or n <= 128 * elements]
+    return counts[0] if held(counts[0]) < 1.1 * vectors else min(counts, key=held)
 
 
 def _packed(values: Values, base: RowConfig) -> RowConfig:

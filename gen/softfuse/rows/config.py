@@ -16,6 +16,7 @@ class RowConfig:
     whole: bool = False  # the rows of x and out start and end on a vector's boundary
     sideways: bool = False  # neighbouring rows, not columns, are neighbours in memory
     spills: bool = False  # a row may spread to shared memory and to a cluster
+    fetches: bool = False  # a spilled row is copied straight to where its results will wait
     batched: bool = False  # rows are not evenly spaced in every tensor
     per_row: bool = True  # lengths, causal, sink and the logsumexp are honoured
 
@@ -24,14 +25,24 @@ class RowConfig:
         return self.width * self.vectors
 
     @property
+    def alone(self) -> bool:
+        """Whether a row has a single thread."""
+        return self.strategy == "packed" and self.elements < 8
+
+    @property
+    def plain(self) -> bool:
+        return not (self.spec.bias_dtype or self.spec.masked)
+
+    @property
     def most_threads(self) -> int:
-        return 128 if self.strategy == "packed" else 512
+        if self.strategy == "packed" or self.elements > 32:
+            return 128
+        return 1024 if self.spills and self.plain else 512
 
     @property
     def least_blocks(self) -> int:
         """Caps the registers, so that enough loads are in flight."""
-        threads_per_sm = 512 if self.spec.bias_dtype or self.spec.masked else 1024
-        return threads_per_sm // self.most_threads
+        return (512 if not self.plain else 768 if self.elements > 32 else 1024) // self.most_threads
 
     @property
     def summary(self) -> str:

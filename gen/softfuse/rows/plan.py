@@ -4,12 +4,13 @@ from functools import cache
 
 from softfuse.expr import Expr
 from softfuse.plan import Condition, Launch, Plan, aligned, common_fields, divisors, integers
-from softfuse.problem import Spec, size_of
+from softfuse.problem import STATS_BYTES, Spec, size_of
 from softfuse.rows.config import RowConfig
 
-_STATS_BYTES = 8
-_SPAN_BYTES = 12 * 1024  # of input and output together, in a packed block
-_PART_BYTES = 64 * 1024  # of a spilled row in one block, so that three blocks share an SM
+_SPAN_BYTES = 26 * 1024  # of input and output together, in a packed block
+_BLOCK_THREADS = 512
+# Of a spilled row in one block, so that two share an SM: one works while the other waits for memory.
+_PART_BYTES = "(shared_bytes * 15 // 32)"
 
 
 def dense(tensor: str, size: int) -> Expr:
@@ -35,6 +36,14 @@ def whole_vectors(spec: Spec, width: int) -> Expr:
     return " and ".join([f"n % {width} == 0", *tests])
 
 
+def congruent(spec: Spec) -> Expr:
+    """Whether x's vectors lie on the same 16-byte boundaries as the output's."""
+    members = ("address", "batch0", "batch1", "batch2", "row")
+    sizes = _sizes(spec)
+    tests = [f"x.column == {sizes['x']}", f"out.column == {sizes['x']}", f"{sizes['x']} == {sizes['out']}"]
+    return " and ".join(tests + [f"x.{member} % 16 == out.{member} % 16" for member in members])
+
+
 @cache
 def row_plan(config: RowConfig) -> Plan:
     shape = _packed if config.strategy == "packed" else _long
@@ -48,6 +57,8 @@ def row_plan(config: RowConfig) -> Plan:
         team |= _boards(config)
     if config.whole:
         conditions.append(Condition(whole_vectors(config.spec, config.width), "rows of x and out in whole vectors"))
+    if config.fetches:
+        conditions.append(Condition(congruent(config.spec), "x aligned as out is"))
     if not config.batched:
         conditions.append(Condition("batch == 1", "evenly spaced rows"))
     if not config.per_row:
@@ -60,7 +71,7 @@ def row_plan(config: RowConfig) -> Plan:
         *integers("rows", "peers", *extra),
     ]
     definitions = {"rows": "batch * m", "batch_rows": "m", "row_length": "n"} | definitions | team
-    workspace = f"rows * parts * {_STATS_BYTES}" if config.strategy == "split" else "0"
+    workspace = f"rows * parts * {STATS_BYTES}" if config.strategy == "split" else "0"
     return Plan(tuple(definitions.items()), tuple(conditions), tuple(fields), launches, workspace_bytes=workspace)
 
 
@@ -79,7 +90,8 @@ def _packed(config: RowConfig) -> _Shape:
         # The last row's lanes read past its end.
         "input_bytes": f"round_up((span_rows * n + lanes * {config.elements}) * {sizes['x']}, 16) + 16",
     }
-    conditions = [Condition(f"n <= 32 * {config.elements}", f"N <= {32 * config.elements}")]
+    longest = config.elements * (1 if config.alone else 32)
+    conditions = [Condition(f"n <= {longest}", f"N <= {longest}")]
     conditions += [Condition(dense(tensor, size), f"dense rows of {tensor}") for tensor, size in sizes.items()]
     shared = f"input_bytes + span_rows * n * {sizes['out']} + 32"
     launch = Launch("softmax_packed_rows", "ceil_div(rows, span_rows)", str(config.most_threads), shared)
@@ -88,7 +100,8 @@ def _packed(config: RowConfig) -> _Shape:
 
 def _long(config: RowConfig) -> _Shape:
     size, most = size_of(config.spec.out_dtype), config.most_threads
-    ragged = f"(0 if {aligned('out', ['row'])} else {config.width - 1})"
+    boundary = 128 if config.spills or config.strategy == "split" else 16
+    ragged = 0 if config.whole else boundary // size - 1  # the most columns before a row's start
     definitions = {"shares": f"ceil_div(n + {ragged}, {config.elements})"}  # of one thread's chunk, in a row
     if config.sideways:
         # 32 rows fill a warp's loads. Fewer leave more room for long ones.
@@ -100,14 +113,15 @@ def _long(config: RowConfig) -> _Shape:
     if config.strategy == "split":
         definitions["parts"] = f"min(ceil_div(shares * side, {most}), max(4, ceil_div(sms * 4 * side, rows)))"
     elif config.spills:
-        to_fit = f"ceil_div(shares * side * {config.elements * size}, {_PART_BYTES})"
-        to_fill = f"min(sms * side // rows, shares * side // {most // 2})"
-        definitions["parts"] = f"min(largest_cluster, ceil_pow2(max(1, {to_fit}, ceil_pow2({to_fill} + 1) // 2)))"
+        definitions["to_fit"] = f"ceil_div(shares * side * {config.elements * size + 4}, {_PART_BYTES})"
+        to_fill = f"min(sms * side // rows, shares * side // {_BLOCK_THREADS // 4})"
+        definitions["parts"] = f"min(largest_cluster, max(to_fit, {to_fill}))"
     else:
         definitions["parts"] = "1"
 
-    # Several small blocks to an SM keep memory busy while one of them merges.
-    threads = f"({most // 2} if rows * parts > sms * side * 2 and parts < largest_cluster else {most})"
+    # A block that has its SM to itself gets all the threads.
+    alone = "to_fit > parts or rows * parts <= sms * side"
+    threads = f"({most} if {alone} else {_BLOCK_THREADS})" if config.spills else _BLOCK_THREADS
     definitions |= {
         "chunks": f"ceil_div(shares * side, parts * {threads})" if config.spills or config.strategy == "split" else "1",
         "wanted": "ceil_div(shares, parts * chunks)",
@@ -120,14 +134,16 @@ def _long(config: RowConfig) -> _Shape:
     if config.width > 1:
         conditions.append(Condition(f"out.column == {size}", "contiguous rows of out"))
 
-    blocks, block = "ceil_div(rows, block_rows) * parts", "lanes * block_rows"
-    definitions["prefetch"] = "1"
-    extra = ("prefetch", "chunks", "block_board", "board_bytes")
+    blocks, block = "ceil_div(rows, block_rows * passes) * parts", "lanes * block_rows"
+    # Several rows to a block overlap loads with stores. Many waves of blocks keep the last one short.
+    definitions["passes"] = "max(1, min(8, rows * parts // (block_rows * sms * 16)))" if config.fetches else "1"
+    definitions["slots"] = "chunks" if config.fetches else "chunks - 1"
+    extra = ("passes", "slots", "chunks", "block_board", "board_bytes")
     if config.strategy == "split":
         launches = tuple(Launch(f"softmax_{job}_parts", blocks, block, "board_bytes") for job in ("measure", "write"))
         return definitions, conditions, launches, extra
     conditions.append(Condition("parts <= lanes", "a thread for each block of the cluster"))
-    shared = f"board_bytes + (chunks - 1) * {block} * {config.elements * size + 4}"
+    shared = f"board_bytes + {block} * (slots * {config.elements * size} + (chunks - 1) * 4)"
     return definitions, conditions, (Launch("softmax_held_rows", blocks, block, shared, cluster="parts"),), extra
 
 
@@ -135,5 +151,5 @@ def _boards(config: RowConfig) -> dict[str, Expr]:
     cluster_board = "parts * block_rows" if config.spills else "0"
     return {
         "block_board": "lanes // warp_lanes * block_rows",
-        "board_bytes": f"round_up((block_board + {cluster_board}) * {_STATS_BYTES}, 16)",
+        "board_bytes": f"2 * round_up((block_board + {cluster_board}) * {STATS_BYTES}, 16)",
     }

@@ -8,6 +8,8 @@
 
 namespace softfuse {
 
+constexpr int kTileMessageBytes = kTileRows * sizeof(Stats);
+
 // One for each warpgroup.
 template <class P>
 struct Handover {
@@ -21,7 +23,6 @@ struct Handover {
 // close_row for `row` of a tile and the one 8 below. The first column tile reports the logsumexp.
 template <class P>
 SOFTFUSE_DEVICE void close_rows(const P& p, Corner tile, int row, Stats (&whole)[2], bool reports) {
-  if (!p.sink.data && !p.lse.data) return;
   SOFTFUSE_UNROLL
   for (int r = 0; r < 2; ++r)
     whole[r] = close_row(p, tile.batch, tile.row + row + 8 * r, whole[r], reports && tile.column == 0);
@@ -46,7 +47,7 @@ struct Warp {
   // The normalizers of the thread's rows, whose values are relative to the whole row's max.
   SOFTFUSE_DEVICE void close(Corner strip, const Stats (&own)[2], Normalizer<P::kLog> (&normalize)[2]) const {
     Stats whole[2] = {own[0], own[1]};
-    close_rows(p, strip, row_in_strip(0), whole, leads_quad());
+    if (has_row_arguments(p)) close_rows(p, strip, row_in_strip(0), whole, leads_quad());
     SOFTFUSE_UNROLL
     for (int r = 0; r < 2; ++r) normalize[r] = {own[r].max, whole[r]};
   }
@@ -56,11 +57,15 @@ struct Warp {
     phase ^= 1;
   }
 
+  SOFTFUSE_DEVICE void signal() const {
+    __syncwarp();
+    if (lane() == 0) handover.staged.arrive();
+  }
+
   template <class Pairs>
   SOFTFUSE_DEVICE void stage(bool has_rows, Pairs pair) const {
     if (has_rows) store.stage(first_row, handover.lead, pair);
-    __syncwarp();
-    if (lane() == 0) handover.staged.arrive();
+    signal();
   }
 
   // pair(i) gives the thread's pair i.
@@ -72,29 +77,43 @@ struct Warp {
 };
 
 // There is a courier, with a buffer, for each warpgroup, or one for all.
-template <class Strategy, class P, class Order>
-SOFTFUSE_DEVICE void deliver(const P& p, const Order& order, int courier, Handover<P>* handovers, TileStore<P> store) {
+template <class P>
+struct Courier {
+  Handover<P>* handovers;
+  TileStore<P> store;
+  char* inbox;  // for `exchange`
   unsigned phases = 0;
-  for (int j = courier; j < order.count(); j += P::kCouriers) {
-    if (!order.writes(j)) continue;
-    const int group = unsigned(j) % P::kGroups;
-    Handover<P>& handover = handovers[group];
-    Strategy::brief(p, order, j, handover);
-    const Corner tile = order.tile(j);
-    if (P::kOut.access == Access::kDense && lane() == 0) handover.lead = misalignment(store.corner(tile));
-    store.drain();
-    if (lane() == 0) handover.ready.arrive();
-    handover.staged.wait(phases >> group & 1);
-    phases ^= 1 << group;
-    store.send(tile);
+
+  SOFTFUSE_DEVICE Handover<P>& handover(unsigned j) const { return handovers[j % P::kGroups]; }
+
+  SOFTFUSE_DEVICE void await_signal(unsigned j) {
+    handover(j).staged.wait(phases >> j % P::kGroups & 1);
+    phases ^= 1 << j % P::kGroups;
   }
-  store.drain();
-}
+
+  template <class Strategy, class Order>
+  SOFTFUSE_DEVICE void deliver(const Order& order, int first) {
+    for (int j = first; j < order.count(); j += P::kCouriers) {
+      if (!order.writes(j)) continue;
+      const auto address = store.address(order.tile(j));
+      if (P::kOut.access == Access::kDense && lane() == 0) handover(j).lead = misalignment(address.corner);
+      Strategy::brief(*this, order, j);
+      store.drain();
+      if (lane() == 0) handover(j).ready.arrive();
+      await_signal(j);
+      if (j + P::kCouriers < order.count()) Strategy::anticipate(*this, order, j + P::kCouriers);
+      store.send(address);
+    }
+    store.drain();
+  }
+};
 
 // The steps that only some strategies have. See matmul_softmax.cuh.
 struct OptionalSteps {
   template <class... Ignored>
   static SOFTFUSE_DEVICE void brief(const Ignored&...) {}
+  template <class... Ignored>
+  static SOFTFUSE_DEVICE void anticipate(const Ignored&...) {}
   SOFTFUSE_DEVICE void finish() {}
 };
 

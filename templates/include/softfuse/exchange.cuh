@@ -2,8 +2,8 @@
 // stats, its courier collects the teammates', and the tile is written once. The launch is
 // cooperative, so every teammate is running.
 //
-// Meanwhile the tile waits in registers, in the output's type. Where K is small, it waits through
-// the warpgroup's next tile, which hides the trip through L2. A deep K hides it anyway.
+// Meanwhile the tile waits in registers, in the output's type, while the warpgroup computes its next.
+// That hides the trip through L2.
 #pragma once
 
 #include "matmul_softmax.cuh"
@@ -44,24 +44,53 @@ struct Mailbox {
                    "l"(word(own[1])));
   }
 
-  // Waits for kCount tiles' messages, from `first` on. Tiles past the last repeat it, with no weight.
-  template <int kCount>
-  SOFTFUSE_DEVICE void read(int first, Stats (&parts)[2][kCount]) const {
-    for (;; __nanosleep(64)) {
-      SOFTFUSE_UNROLL
-      for (int i = 0; i < kCount; ++i)
-        asm volatile("{.reg .b64 u, l; ld.relaxed.gpu.global.v2.b64 {u, l}, [%4]; mov.b64 {%0, %1}, u; mov.b64 {%2, %3}, l;}"
-                     : "=f"(parts[0][i].max), "=f"(parts[0][i].sum), "=f"(parts[1][i].max), "=f"(parts[1][i].sum)
-                     : "l"(messages + min(first + i, tiles - 1) * kQuads));
+  // Starts copying up to kRoom tiles' messages to `inbox`. Through shared memory, they all take one trip.
+  template <int kRoom>
+  SOFTFUSE_DEVICE void request(int first, Message* inbox) const {
+    _Pragma("unroll 4")
+    for (int i = 0; i < min(kRoom, tiles - first); ++i) copy_unit_async(inbox + i * kQuads, messages + (first + i) * kQuads);
+  }
+
+  // Waits for requested messages, and asks again until all are this round's. Finds their max.
+  template <int kRoom>
+  SOFTFUSE_DEVICE void receive(int first, int count, Message* inbox, float (&top)[2]) const {
+    for (;; request<kRoom>(first, inbox)) {
+      await_async_copies();
       unsigned stale = 0;
-      SOFTFUSE_UNROLL
-      for (int i = 0; i < 2 * kCount; ++i) stale |= __float_as_uint(parts[i % 2][i / 2].sum) ^ lap_sign;
-      if (!__any_sync(kAllLanes, stale >> 31)) break;
+      top[0] = top[1] = minus_infinity();
+      _Pragma("unroll 4")
+      for (int i = 0; i < count; ++i) {
+        const Message message = inbox[i * kQuads];
+        SOFTFUSE_UNROLL
+        for (int r = 0; r < 2; ++r) {
+          stale |= __float_as_uint(message.rows[r].sum) ^ lap_sign;
+          top[r] = fmaxf(top[r], message.rows[r].max);
+        }
+      }
+      if (!__any_sync(kAllLanes, stale >> 31)) return;
     }
-    SOFTFUSE_UNROLL
-    for (int i = 0; i < 2 * kCount; ++i) {
-      float& sum = parts[i % 2][i / 2].sum;
-      sum = first + i / 2 < tiles ? fabsf(sum) : 0.f;
+  }
+
+  // The stats of the whole rows, and the max of tile `own`. The first tiles have been requested.
+  template <int kRoom>
+  SOFTFUSE_DEVICE void collect(Message* inbox, int own, Stats (&whole)[2], float (&own_max)[2]) const {
+    whole[0] = whole[1] = Stats::empty();
+    for (int first = 0; first < tiles; first += kRoom) {
+      const int count = min(kRoom, tiles - first);
+      float top[2];
+      if (first > 0) request<kRoom>(first, inbox);
+      receive<kRoom>(first, count, inbox, top);
+      SOFTFUSE_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        whole[r].raise(top[r]);
+        if (own >= first && own < first + count) own_max[r] = inbox[(own - first) * kQuads].rows[r].max;
+      }
+      _Pragma("unroll 4")
+      for (int i = 0; i < count; ++i) {
+        const Message message = inbox[i * kQuads];
+        SOFTFUSE_UNROLL
+        for (int r = 0; r < 2; ++r) whole[r].sum += fabsf(message.rows[r].sum_below(whole[r].max));
+      }
     }
   }
 };
@@ -83,33 +112,46 @@ struct Exchange : OptionalSteps {
     Stats own[2];
     x.exponentiate(own);
     Mailbox(warp.p, warp.order.team, j, quad()).publish(warp.order.member, own);
-    if (P::kDefers && j >= P::kGroups) write_waiting();
+    // Either way the courier learns that tile j is published.
+    if (j >= P::kGroups) write_waiting();
+    else warp.signal();
     SOFTFUSE_UNROLL
     for (int i = 0; i < FragmentOf<P>::kPairs; ++i) waiting[i] = x.template pair<Out>(i);
-    if (!P::kDefers) write_waiting();
   }
 
-  SOFTFUSE_DEVICE void finish() {
-    if (P::kDefers) write_waiting();
+  SOFTFUSE_DEVICE void finish() { write_waiting(); }
+
+  // Asks for tile j's messages ahead of the last tile's stores, which they would otherwise queue behind.
+  static SOFTFUSE_DEVICE void anticipate(Courier<P>& courier, const Order& order, int j) {
+    if constexpr (P::kInboxTiles > 0) request(courier, order, j);
   }
 
   // Each lane of the courier works out the normalizers of one quad.
-  static SOFTFUSE_DEVICE void brief(const P& p, const Order& order, int j, Handover<P>& handover) {
-    const Mailbox mailbox(p, order.team, j, lane());
-    Stats own[2][1], whole[2] = {Stats::empty(), Stats::empty()};
-    mailbox.read(order.member, own);
-    for (int first = 0; first < mailbox.tiles; first += P::kMessages) {
-      Stats parts[2][P::kMessages];
-      mailbox.read(first, parts);
-      whole[0].merge(parts[0]), whole[1].merge(parts[1]);
-    }
-    const Corner tile = order.tile(j);
-    close_rows(p, tile, lane() / 8 * kStripRows + lane() % 8, whole, true);
+  static SOFTFUSE_DEVICE void brief(Courier<P>& courier, const Order& order, int j) {
+    const P& p = courier.store.p;
+    if (j < P::kGroups) courier.await_signal(j);
+    if (P::kInboxTiles == 0) courier.store.drain();
+    if (P::kInboxTiles == 0 || j < P::kCouriers) request(courier, order, j);
+    Stats whole[2];
+    float own_max[2];
+    Mailbox(p, order.team, j, lane()).template collect<kRoom>(inbox(courier), order.member, whole, own_max);
+    if (has_row_arguments(p)) close_rows(p, order.tile(j), lane() / 8 * kStripRows + lane() % 8, whole, true);
     SOFTFUSE_UNROLL
-    for (int r = 0; r < 2; ++r) handover.normalize[lane()][r] = {own[r][0].max, whole[r]};
+    for (int r = 0; r < 2; ++r) courier.handover(j).normalize[lane()][r] = {own_max[r], whole[r]};
   }
 
  private:
+  // A courier without an inbox uses its buffer, once that is empty.
+  static constexpr int kRoom = P::kInboxTiles ? P::kInboxTiles : P::kOut.buffer_bytes / kTileMessageBytes;
+
+  static SOFTFUSE_DEVICE Mailbox::Message* inbox(const Courier<P>& courier) {
+    return reinterpret_cast<Mailbox::Message*>(P::kInboxTiles ? courier.inbox : courier.store.buffer) + lane();
+  }
+
+  static SOFTFUSE_DEVICE void request(const Courier<P>& courier, const Order& order, int j) {
+    Mailbox(courier.store.p, order.team, j, lane()).template request<kRoom>(0, inbox(courier));
+  }
+
   SOFTFUSE_DEVICE int quad() const { return warp.first_row / 2 + lane() / kQuad; }
 
   SOFTFUSE_DEVICE void write_waiting() {

@@ -41,10 +41,15 @@ SOFTFUSE_DEVICE int visible_end(const P& p, const Batch& batch, int row) {
   return max(0, min(end, diagonal));
 }
 
+template <class P>
+SOFTFUSE_DEVICE bool has_row_arguments(const P& p) {
+  return p.sink.data || p.lse.data;
+}
+
 // Completes a whole row's statistics with its sink. One thread of the row `reports` the logsumexp.
 template <class P>
 SOFTFUSE_DEVICE Stats close_row(const P& p, int flat_batch, int row, Stats stats, bool reports) {
-  if ((p.sink.data || p.lse.data) && row < p.m) {
+  if (has_row_arguments(p) && row < p.m) {
     const Batch batch(p, flat_batch);
     if (p.sink.data) stats.merge(Stats{p.sink.read_float(p.sink.at(batch, row)), 1.f});
     if (p.lse.data && reports) as<float>(p.lse.at(batch, row)) = stats.logsumexp();

@@ -18,11 +18,13 @@ struct LongRow {
   static constexpr bool kLong = P::kSpills || P::kSplit;
 
   const P& p;
+  int pass = 0;  // of the p.passes rows that the block takes one after another
   RowTeam<P> team{p};
   int part = kLong ? p.parts.remainder(blockIdx.x) : 0;
-  RowPlace<P> place{p, (kLong ? p.parts.quotient(blockIdx.x) : blockIdx.x) * p.block_rows.value + team.row};
+  RowPlace<P> place{p, (kLong ? p.parts.quotient(blockIdx.x) * p.passes + pass : blockIdx.x) * p.block_rows.value + team.row};
   int step = p.lanes.value * P::kWidth;
-  int lead = P::kWhole ? 0 : misalignment(p.out.at(place.batch, place.row)) / sizeof(Bits<Out>) % P::kWidth;
+  // Long rows align whole warps to cache lines.
+  int lead = P::kWhole ? 0 : misalignment(p.out.at(place.batch, place.row), kLong ? 128 : 16) / sizeof(Bits<Out>);
   int end = place.end(p);
   float scale = read_scale(p);
 
@@ -36,21 +38,15 @@ struct LongRow {
     return {step, P::kWhole ? 0 : -first, kLong ? int(min(1ll * row_end - first, 1ll << 30)) : row_end - first};
   }
 
-  // Sends for the block's later chunks now, so that memory stays busy while it works on the first.
-  SOFTFUSE_DEVICE void prefetch() const {
-    constexpr int kSize = sizeof(Bits<typename P::In>), kLine = 128 / kSize;
-    if (P::kWidth == 1 || p.x.column_stride != kSize || !p.prefetch) return;
-    const unsigned chunk = P::kVectors * step, first = part * p.chunks * chunk, last = min(first + p.chunks * chunk, unsigned(end));
-    char* const row = p.x.at(place.batch, place.row);
-    for (unsigned column = first + chunk + team.lane * kLine; column < last; column += p.lanes.value * kLine)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + 1ll * column * kSize));
-  }
-
-  SOFTFUSE_DEVICE Stats measure(int chunk, Chunk& values) const {
+  template <class Input>
+  SOFTFUSE_DEVICE Stats measure(int chunk, Chunk& values, const Input& x) const {
     const int first = first_column(chunk);
-    values.load(p, place.template line<typename P::In, kFit>(p.x, first), place, scale, first, reach(first, end));
+    values.load(p, x, place, scale, first, reach(first, end));
     return values.exponentiate();
   }
+
+  SOFTFUSE_DEVICE auto input(int chunk) const { return place.template line<typename P::In, kFit>(p.x, first_column(chunk)); }
+  SOFTFUSE_DEVICE Stats measure(int chunk, Chunk& values) const { return measure(chunk, values, input(chunk)); }
 
   SOFTFUSE_DEVICE Stats close(Stats whole) const { return place.close(p, whole, part == 0 && team.lane == 0); }
 
@@ -74,46 +70,84 @@ SOFTFUSE_DEVICE char* shared_memory() {
   return memory;
 }
 
-// `held`: the parts are a cluster, and the row is read once. A thread keeps its last chunk in
-// registers. The others wait in shared memory, which holds the block's and the cluster's boards,
-// then [chunk][vector][thread] of provisional values, then [chunk][thread] of their max.
+// Where a thread's chunks wait. Shared memory holds two sets of the block's and the cluster's boards,
+// then [slot][vector][thread] of provisional values, then [chunk][thread] of their max.
 template <class P>
-SOFTFUSE_DEVICE void held_rows(const P& p) {
-  using Row = LongRow<P>;
-  using Vector = typename Row::Vector;
-  await_earlier_kernels();
-  const Row row{p};
-  const int waiting = P::kSpills ? p.chunks - 1 : 0;
-  Stats* const boards = reinterpret_cast<Stats*>(shared_memory());
-  Vector* const vectors = reinterpret_cast<Vector*>(shared_memory() + p.board_bytes) + threadIdx.x;
-  float* const maxima = reinterpret_cast<float*>(vectors - threadIdx.x + waiting * P::kVectors * blockDim.x) + threadIdx.x;
-  if constexpr (P::kSpills) row.team.join_cluster(), row.prefetch();
+struct Slots {
+  using Vector = typename RowChunk<P>::Vector;
+  const P& p;
 
-  typename Row::Chunk values;
-  Stats own = row.measure(0, values), stats = own;
-  for (int chunk = 0; chunk < waiting; ++chunk) {
-    maxima[chunk * blockDim.x] = own.max;
-    SOFTFUSE_UNROLL
-    for (int v = 0; v < P::kVectors; ++v)
-      vectors[(chunk * P::kVectors + v) * blockDim.x] = values.vector(v, [](float x) { return x; });
-    own = row.measure(chunk + 1, values);
-    stats.merge(own);
+  SOFTFUSE_DEVICE Vector* base() const { return reinterpret_cast<Vector*>(shared_memory() + p.board_bytes); }
+  SOFTFUSE_DEVICE Vector* first(int chunk) const { return base() + chunk * P::kVectors * blockDim.x + threadIdx.x; }
+  SOFTFUSE_DEVICE Vector& vector(int chunk, int v) const { return first(chunk)[v * blockDim.x]; }
+
+  SOFTFUSE_DEVICE float& max(int chunk) const {
+    return reinterpret_cast<float*>(base() + p.slots * P::kVectors * blockDim.x)[chunk * blockDim.x + threadIdx.x];
   }
 
+  SOFTFUSE_DEVICE void fetch(const LongRow<P>& row, int chunk) const {
+    row.input(chunk).fetch(row.reach(row.first_column(chunk), row.end), first(chunk), blockDim.x);
+  }
+
+  SOFTFUSE_DEVICE Line<typename P::In, P::kWidth, P::kVectors, Fit::kShared> fetched(int chunk) const {
+    return {reinterpret_cast<char*>(first(chunk)), blockDim.x * 16};
+  }
+};
+
+// A thread keeps its last chunk in registers, and the others wait in their slots. With P::kFetches
+// the input arrives in those slots too, and each is refilled from the next row as soon as it is free.
+template <class P>
+SOFTFUSE_DEVICE void hold_row(const P& p, int pass) {
+  const LongRow<P> row{p, pass};
+  const Slots<P> slots{p};
+  const int waiting = P::kSpills ? p.chunks - 1 : 0;
+  if constexpr (P::kFetches) await_async_copies();
+
+  RowChunk<P> values;
+  Stats own, stats;
+  for (int chunk = 0;; ++chunk) {
+    if constexpr (P::kFetches) own = row.measure(chunk, values, slots.fetched(chunk));
+    else own = row.measure(chunk, values);
+    if (chunk == 0) stats = own;
+    else stats.merge(own);
+    if (chunk == waiting) break;
+    slots.max(chunk) = own.max;
+    SOFTFUSE_UNROLL
+    for (int v = 0; v < P::kVectors; ++v) slots.vector(chunk, v) = values.vector(v, [](float x) { return x; });
+  }
+
+  const LongRow<P> next{p, pass + 1};
+  const auto refill = [&](int chunk) {
+    if constexpr (P::kFetches)
+      if (pass + 1 < p.passes) slots.fetch(next, chunk);
+  };
+  refill(waiting);
+  Stats* const boards = reinterpret_cast<Stats*>(shared_memory() + pass % 2 * p.board_bytes / 2);
   stats = row.team.merge_in_block(stats, boards);
-  if constexpr (P::kSpills) stats = row.team.merge_in_cluster(stats, boards + p.block_board, row.part);
+  if constexpr (P::kSpills) stats = row.team.merge_in_cluster(stats, boards + p.block_board, row.part, pass == 0);
   stats = row.close(stats);
 
   row.write(waiting, values, own.max, stats);
   for (int chunk = 0; chunk < waiting; ++chunk) {
-    const Normalizer<P::kLog> normalize(maxima[chunk * blockDim.x], stats);
+    const Normalizer<P::kLog> normalize(slots.max(chunk), stats);
     row.write(chunk, [&](int v) {
-      Vector vector = vectors[(chunk * P::kVectors + v) * blockDim.x];
+      auto vector = slots.vector(chunk, v);
       SOFTFUSE_UNROLL
       for (int i = 0; i < (P::kWidth + 1) / 2; ++i) vector.set(i, normalize.template packed<typename P::Out>(vector.pair(i)));
       return vector;
     });
+    refill(chunk);
   }
+}
+
+// `held`: the parts are a cluster, and the row is read once.
+template <class P>
+SOFTFUSE_DEVICE void held_rows(const P& p) {
+  await_earlier_kernels();
+  if constexpr (P::kSpills) RowTeam<P>(p).join_cluster();
+  if constexpr (P::kFetches)
+    for (int chunk = 0; chunk < p.chunks; ++chunk) Slots<P>{p}.fetch(LongRow<P>{p}, chunk);
+  for (int pass = 0; pass < (P::kFetches ? p.passes : 1); ++pass) hold_row(p, pass);
 }
 
 // `split`, first launch: each part leaves its stats in the workspace.

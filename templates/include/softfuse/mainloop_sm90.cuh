@@ -7,6 +7,9 @@
 // A stage is 64 steps of K. With P::kHeldStages > 0, all of a tile's B stays in one of P::kBSlots
 // slots for as long as the following tiles use it, and the ring carries only A. With
 // P::kCluster == 2, two blocks on neighbouring rows each load half of B for both.
+//
+// With P::kAbreast == 2, the warpgroups do not take turns, but read the same stages, which hold an A
+// for each. That leaves the epilogue exposed, and halves B's traffic, which pays when K is very deep.
 #pragma once
 
 // collective_builder.hpp would bring in every other architecture, and double the compile time.
@@ -30,7 +33,7 @@ struct Mainloop {
   static constexpr bool kHoldsB = P::kHeldStages > 0;
 
   struct Operands {
-    Element a[kStages][kTileRows * kDepth];
+    Element a[kStages][P::kAbreast][kTileRows * kDepth];
     Element b[kHoldsB ? P::kBSlots * P::kHeldStages : kStages][P::kColumns * kDepth];
   };
 
@@ -40,7 +43,7 @@ struct Mainloop {
     int b_slot[kStages];  // where a tile that starts in this stage finds its B, or kSkipped
 
     SOFTFUSE_DEVICE void init() {
-      for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(4 * P::kCluster);
+      for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(4 * P::kAbreast * P::kCluster);
       for (Barrier& barrier : turn) barrier.init(4);
     }
   };
@@ -76,8 +79,9 @@ struct Mainloop {
         TransferBarrier& full = signals.full[stage];
         if (step == 0) signals.b_slot[stage] = skipped ? kSkipped : slot;
         full.arrive_and_expect_tx(loads_a * sizeof(operands.a[0]) + loads_b * sizeof(operands.b[0]));
-        if (loads_a)
-          load_box(p.a_map, full, operands.a[stage], P::kAKMajor ? k : tile.row, P::kAKMajor ? tile.row : k, a_batch);
+        SOFTFUSE_UNROLL
+        for (int i = 0, row = tile.row; i < P::kAbreast; ++i, row += kTileRows)
+          if (loads_a) load_box(p.a_map, full, operands.a[stage][i], P::kAKMajor ? k : row, P::kAKMajor ? row : k, a_batch);
         if (loads_b) load_b(full, operands.b[kHoldsB ? slot * P::kHeldStages + step : stage], k, tile.column, b_batch);
       }
     }
@@ -90,9 +94,8 @@ struct Mainloop {
 
     SOFTFUSE_DEVICE void load_b(TransferBarrier& full, Element* to, int k, int column, MapBatch z) const {
       const auto copy = [&](Element* part, int x, int y) {
-        constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-        if constexpr (P::kCluster == 1) load_box(p.b_map, full, part, x, y, z);
-        else cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&p.b_map, raw(full), 0b11, kHint, part, x, y, z.inner, z.middle, z.outer);
+        if constexpr (P::kCluster == 1) load_box(p.b_map, full, part, x, y, z, p.b_read_once ? kEvictFirst : kEvictNormal);
+        else cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&p.b_map, raw(full), 0b11, kEvictNormal, part, x, y, z.inner, z.middle, z.outer);
       };
       if constexpr (P::kBKMajor) {
         const int own = rank * P::kColumns / P::kCluster;
@@ -112,12 +115,12 @@ struct Mainloop {
     Signals& signals;
     int group;
     int turn_phase = group == 0;
-    unsigned step = group * stages_per_tile(p) % (2 * kStages);  // its stage, in a ring of two phases
+    unsigned step = group / P::kAbreast * stages_per_tile(p) % (2 * kStages);  // its stage, in a ring of two phases
     int slot;
 
     // Waits for the warpgroup's next tile. Returns whether to multiply it: a skipped tile is over.
     SOFTFUSE_DEVICE bool begin_tile() {
-      signals.turn[group].wait(turn_phase);
+      if constexpr (P::kAbreast == 1) signals.turn[group].wait(turn_phase);
       turn_phase ^= 1;
       await_stage();
       slot = __shfl_sync(kAllLanes, signals.b_slot[step % kStages], 0);
@@ -139,7 +142,7 @@ struct Mainloop {
       const auto shape = partition_shape_C(mma, take<0, 2>(typename Collective::TileShape{}));
       auto products = make_tensor(make_rmem_ptr(x.value), shape);
       const auto first_a = thread.partition_fragment_A(
-          make_tensor(make_smem_ptr(operands.a[0]), take<0, 2>(typename Collective::SmemLayoutA{})));
+          make_tensor(make_smem_ptr(operands.a[0][group % P::kAbreast]), take<0, 2>(typename Collective::SmemLayoutA{})));
       const auto first_b = thread.partition_fragment_B(
           make_tensor(make_smem_ptr(operands.b[0]), take<0, 2>(typename Collective::SmemLayoutB{})));
       const auto issue = [&](int i) {
@@ -184,6 +187,7 @@ struct Mainloop {
     }
 
     SOFTFUSE_DEVICE void end_turn() {
+      if (P::kAbreast > 1) return;
       if (lane() == 0) signals.turn[(group + 1) % P::kGroups].arrive();
       step = (step + (P::kGroups - 1) * stages_per_tile(p)) % (2 * kStages);
     }

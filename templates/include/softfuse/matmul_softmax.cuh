@@ -6,7 +6,7 @@
 //   Order         its schedule
 //   take(j, x)    what to do with the logits of the block's tile j
 //   finish()      what is left to do after the warp's last tile
-//   brief(...)    what the courier tells the warpgroup before it stages tile j
+//   brief(...)    what the courier tells the warpgroup before it stages tile j, and anticipate(...) to start on that
 #pragma once
 
 #include "mainloop_sm90.cuh"
@@ -35,28 +35,30 @@ struct SharedMemory {
   static constexpr int kMaskStart = (kBiasStart + kWarps * P::kBias.buffer_bytes + 1023) / 1024 * 1024;
 
   typename Mainloop<P>::Operands operands;
-  char buffers[kMaskStart + kWarps * P::kMask.buffer_bytes];
+  static constexpr int kInboxStart = kMaskStart + kWarps * P::kMask.buffer_bytes, kInboxBytes = P::kInboxTiles * kTileMessageBytes;
+  char buffers[kInboxStart + P::kCouriers * kInboxBytes];
   typename Mainloop<P>::Signals signals;
   TransferBarrier bias_arrived[kWarps], mask_arrived[kWarps];
   Handover<P> handovers[P::kGroups];
 
   SOFTFUSE_DEVICE char* out_buffer(int courier) { return buffers + courier * P::kOut.buffer_bytes; }
+  SOFTFUSE_DEVICE char* inbox(int courier) { return buffers + kInboxStart + courier * kInboxBytes; }
   SOFTFUSE_DEVICE char* bias_buffer(int warp) { return buffers + kBiasStart + warp * P::kBias.buffer_bytes; }
   SOFTFUSE_DEVICE char* mask_buffer(int warp) { return buffers + kMaskStart + warp * P::kMask.buffer_bytes; }
 };
 
-// Whether `causal` or `lengths` hides a whole tile. Both blocks of a cluster give the same answer.
+// Whether `causal` or `lengths` hides a whole tile. Tiles that share stages give the same answer.
 template <class P>
 SOFTFUSE_DEVICE bool wholly_hidden(const P& p, Corner tile) {
   if (p.lengths.row_stride || !rows_end_early(p)) return false;
-  const int last_row = min(tile.row | (P::kCluster * kTileRows - 1), p.m - 1);
+  const int last_row = min(tile.row | (P::kCluster * P::kAbreast * kTileRows - 1), p.m - 1);
   return visible_end(p, Batch(p, tile.batch), last_row) <= tile.column;
 }
 
 template <class P, class Order>
 SOFTFUSE_DEVICE void produce(const P& p, SharedMemory<P>& shared, const Order& order) {
   typename Mainloop<P>::Producer producer{p, shared.operands, shared.signals, int(blockIdx.x % P::kCluster)};
-  for (int j = 0; j < order.count(); ++j) {
+  for (int j = 0; j < order.count(); j += P::kAbreast) {
     const Corner tile = order.tile(j);
     producer.load(tile, wholly_hidden(p, tile), order.a_in_ring(j, Mainloop<P>::kStages));
   }
@@ -130,7 +132,8 @@ SOFTFUSE_DEVICE void matmul_softmax(const P& p) {
     if (courier < 0) {
       if (cute::elect_one_sync()) produce(p, shared, order);
     } else if (courier < P::kCouriers) {
-      deliver<Strategy>(p, order, courier, shared.handovers, {p, shared.out_buffer(courier)});
+      Courier<P>{shared.handovers, {p, shared.out_buffer(courier)}, shared.inbox(courier)}
+          .template deliver<Strategy>(order, courier);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<P::kConsumerRegisters>();

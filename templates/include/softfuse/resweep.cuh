@@ -16,9 +16,7 @@ struct Resweep : OptionalSteps {
     SOFTFUSE_DEVICE bool writes(int j) const { return sweep(j) % 2; }
 
     SOFTFUSE_DEVICE Corner tile(int j) const {
-      Corner tile = this->corner(this->first_band + sweep(j) / 2, this->p.tiles.remainder(j / P::kGroups));
-      tile.row += j % P::kGroups * kTileRows;
-      return tile;
+      return this->corner(j, this->first_band + sweep(j) / 2, this->p.tiles.remainder(j / P::kGroups));
     }
 
     // In a ring of whole rotations, a stage meets the same warpgroup on every lap. Tiles are

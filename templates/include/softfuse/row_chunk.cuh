@@ -24,7 +24,7 @@ struct RowPlace {
   template <class T, Fit kFit>
   SOFTFUSE_DEVICE Line<T, P::kWidth, P::kVectors, kFit> line(const View& view, int first) const {
     const long long stride = kFit == Fit::kAny || P::kWidth == 1 ? view.column_stride : sizeof(Bits<T>);
-    return {view.at(batch, row) + first * stride, stride};
+    return {view.at(batch, row) + first * stride, stride, view.end()};
   }
 
   SOFTFUSE_DEVICE int end(const P& p) const { return !real ? 0 : P::kPerRow ? visible_end(p, batch, row) : p.n; }

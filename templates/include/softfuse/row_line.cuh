@@ -40,7 +40,8 @@ struct Line {
   using Piece = Packed<T, kPiece>;
 
   char* first;  // the thread's first element
-  long long stride;
+  long long stride;  // between elements, or with Fit::kShared between vectors
+  char* tensor_end = nullptr;
 
   // Calls use(e, pair) for the thread's elements e and e + 1. All loads are issued before the first
   // use. Elements out of reach hold anything, and a 16-byte unit wholly out of reach is not touched.
@@ -48,7 +49,7 @@ struct Line {
   SOFTFUSE_DEVICE void read(Reach reach, Use use) const {
     constexpr int kPieces = kWidth / kPiece;
     Piece pieces[kVectors][kPieces] = {};
-    if (kFit != Fit::kAny || kWidth == 1 || (stride == kSize && misalignment(first) % sizeof(Piece) == 0)) {
+    if (kFit != Fit::kAny || kWidth == 1 || can_read_wide(reach)) {
       each_vector(reach, kWidth == 1 ? stride : kSize, [&](int v, int column, char* at) {
         SOFTFUSE_UNROLL
         for (int i = 0; i < kPieces; ++i)
@@ -66,6 +67,14 @@ struct Line {
     SOFTFUSE_UNROLL
     for (int e = 0; e < kVectors * kWidth; e += kWidth > 1 ? 2 : 1)
       use(e, pieces[e / kWidth][e % kWidth / kPiece].pair(e % kPiece / 2));
+  }
+
+  // Starts copying aligned vectors of 16 bytes to shared memory.
+  SOFTFUSE_DEVICE void fetch(Reach reach, Packed<T, kWidth>* to, int apart) const {
+    each_vector(reach, kSize, [&](int v, int column, char* at) {
+      if (reach.touches(v, column, kWidth))
+        copy_unit_async(to + v * apart, at, kFit == Fit::kAny ? min(reach.end - column, kWidth) * kSize : 16);
+    });
   }
 
   // Writes what is in reach of vector(0), vector(1), ... The caller has aligned them.
@@ -86,9 +95,15 @@ struct Line {
   }
 
  private:
+  // A wide load may take in the next row's first elements, but must not pass the tensor's end.
+  SOFTFUSE_DEVICE bool can_read_wide(Reach reach) const {
+    const int columns = min((kVectors - 1) * reach.step, reach.end - 1) + kWidth;
+    return stride == kSize && misalignment(first) % sizeof(Piece) == 0 && first + 1ll * columns * kSize <= tensor_end;
+  }
+
   template <class F>
   SOFTFUSE_DEVICE void each_vector(Reach reach, long long element_stride, F f) const {
-    const long long jump = kFit == Fit::kShared ? kWidth * kSize : opaque(reach.step * element_stride);
+    const long long jump = kFit == Fit::kShared ? stride : opaque(reach.step * element_stride);
     char* at = first;
     SOFTFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v, at += jump) f(v, v * reach.step, at);

@@ -20,7 +20,7 @@ struct RowTeam {
         row(P::kSideways ? p.block_rows.remainder(threadIdx.x) : p.lanes.quotient(threadIdx.x)),
         lane(P::kSideways ? p.block_rows.quotient(threadIdx.x) : p.lanes.remainder(threadIdx.x)) {}
 
-  SOFTFUSE_DEVICE Stats merge_in_warp(Stats own) const { return p.peers ? own.across(p.peers) : own; }
+  SOFTFUSE_DEVICE Stats merge_in_warp(Stats own) const { return !P::kAlone && p.peers ? own.across(p.peers) : own; }
 
   // Merges `count` parts of the row, each warp for itself.
   SOFTFUSE_DEVICE Stats gather(const Stats* parts, int count, int stride) const {
@@ -43,9 +43,9 @@ struct RowTeam {
   }
 
   // `board` is [block of the cluster][row]. Each block writes its stats on every block's board.
-  SOFTFUSE_DEVICE Stats merge_in_cluster(Stats own, Stats* board, int rank) const {
+  SOFTFUSE_DEVICE Stats merge_in_cluster(Stats own, Stats* board, int rank, bool first_time) const {
     if (p.parts.value == 1) return own;
-    asm volatile("barrier.cluster.wait;");
+    if (first_time) asm volatile("barrier.cluster.wait;");
     if (lane < p.parts.value) {
       Stats* place = board + rank * p.block_rows.value + row;
       asm("mapa.u64 %0, %0, %1;" : "+l"(place) : "r"(lane));
@@ -56,7 +56,7 @@ struct RowTeam {
   }
 #else
   SOFTFUSE_DEVICE void join_cluster() const {}
-  SOFTFUSE_DEVICE Stats merge_in_cluster(Stats own, Stats*, int) const { return own; }
+  SOFTFUSE_DEVICE Stats merge_in_cluster(Stats own, Stats*, int, bool) const { return own; }
 #endif
 };
 

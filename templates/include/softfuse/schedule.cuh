@@ -12,8 +12,10 @@ struct Schedule {
   const P& p;
   int cluster = blockIdx.x / P::kCluster;
 
-  SOFTFUSE_DEVICE Corner corner(int band, int column_tile) const {
-    const int row = p.bands_per_batch.remainder(band) * P::kBandRows + blockIdx.x % P::kCluster * kTileRows;
+  // Tile j's share of a band. The block has P::kStacked tiles of it, which follow each other.
+  SOFTFUSE_DEVICE Corner corner(int j, int band, int column_tile) const {
+    const int place = blockIdx.x % P::kCluster * P::kStacked + unsigned(j) % P::kStacked;
+    const int row = (p.bands_per_batch.remainder(band) * P::kCluster * P::kStacked + place) * kTileRows;
     return {p.bands_per_batch.quotient(band), row, column_tile * P::kColumns};
   }
 
@@ -33,8 +35,8 @@ struct Runs : Schedule<P> {
     bands = p.run_length + (team < p.longer_runs);
   }
 
-  SOFTFUSE_DEVICE int count() const { return bands; }
-  SOFTFUSE_DEVICE Corner tile(int j) const { return this->corner(first_band + j, member); }
+  SOFTFUSE_DEVICE int count() const { return bands * P::kStacked; }
+  SOFTFUSE_DEVICE Corner tile(int j) const { return this->corner(j, first_band + unsigned(j) / P::kStacked, member); }
 };
 
 }  // namespace softfuse

@@ -22,10 +22,7 @@ struct Span {
     for (int offset = 16 * threadIdx.x - misalignment(global); offset < bytes; offset += 16 * blockDim.x) f(offset);
   }
 
-  SOFTFUSE_DEVICE void fetch(int offset) const {
-    const unsigned to = __cvta_generic_to_shared(shared + offset);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global + offset) : "memory");
-  }
+  SOFTFUSE_DEVICE void fetch(int offset) const { copy_unit_async(shared + offset, global + offset, min(16, bytes - offset)); }
 };
 
 // Whether any column from `element` to `last` of the block's span is visible.
@@ -57,17 +54,21 @@ SOFTFUSE_DEVICE void packed_rows(const P& p) {
   const float scale = read_scale(p);
   const RowTeam<P> team(p);
   const int first = team.lane * P::kVectors * P::kWidth;
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  await_async_copies();
   __syncthreads();
 
+  // Rows past the last may compute anything, as long as they stay in shared memory.
+  constexpr bool kReadsGlobal = P::kPerRow || P::kBiased || P::kMasked;
+  constexpr int kRowsInFlight = P::kWidth * P::kVectors < 4 ? 4 : 1;
+  _Pragma("unroll kRowsInFlight")
   for (int base = 0; base < rows; base += p.block_rows.value) {
     const int row = base + team.row, element = row * p.n + first;
     const RowPlace<P> place(p, first_row + row);
     RowChunk<P> values;
-    values.load(p, In{x.shared + element * In::kSize, In::kSize}, place, scale, first, {P::kWidth, 0, place.end(p) - first});
+    values.load(p, In{x.shared + element * In::kSize, P::kWidth * In::kSize}, place, scale, first, {P::kWidth, 0, (kReadsGlobal ? place.end(p) : p.n) - first});
     const Stats own = values.exponentiate();
     const Normalizer<P::kLog> normalize(own.max, place.close(p, team.merge_in_warp(own), team.lane == 0));
-    const Out line{out.shared + element * Out::kSize, Out::kSize};
+    const Out line{out.shared + element * Out::kSize, P::kWidth * Out::kSize};
     line.write({P::kWidth, 0, p.n - first}, [&](int v) { return values.vector(v, normalize); });
   }
   __syncthreads();

@@ -40,14 +40,20 @@ struct alignas(8) Stats {
 
   SOFTFUSE_DEVICE float sum_below(float top) const { return sum * exp_below(max, top); }
 
+  // The same stats, relative to a max of at least `top`.
+  SOFTFUSE_DEVICE void raise(float top) {
+    top = fmaxf(top, max);
+    *this = {top, sum_below(top)};
+  }
+
   template <int kParts>
   SOFTFUSE_DEVICE void merge(const Stats (&parts)[kParts]) {
-    float top = max;
+    float top = parts[0].max;
     SOFTFUSE_UNROLL
     for (const Stats& part : parts) top = fmaxf(top, part.max);
-    *this = {top, sum_below(top)};
+    raise(top);
     SOFTFUSE_UNROLL
-    for (const Stats& part : parts) sum += part.sum_below(top);
+    for (const Stats& part : parts) sum += part.sum_below(max);
   }
 
   SOFTFUSE_DEVICE void merge(Stats part) { merge<1>({part}); }

@@ -25,9 +25,12 @@ struct MapBatch {
         outer(view.batch_stride[0] ? batch.index[0] : 0) {}
 };
 
-SOFTFUSE_DEVICE void load_box(const TensorMap& map, TransferBarrier& barrier, void* to, int x, int y, MapBatch z) {
-  constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-  cute::SM90_TMA_LOAD_5D::copy(&map, raw(barrier), kHint, to, x, y, z.inner, z.middle, z.outer);
+constexpr auto kEvictNormal = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+constexpr auto kEvictFirst = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
+
+SOFTFUSE_DEVICE void load_box(const TensorMap& map, TransferBarrier& barrier, void* to, int x, int y, MapBatch z,
+                              uint64_t hint = kEvictNormal) {
+  cute::SM90_TMA_LOAD_5D::copy(&map, raw(barrier), hint, to, x, y, z.inner, z.middle, z.outer);
 }
 
 // Access::kBoxes: swizzled boxes of kRows by kBoxBytes, side by side, one TMA transfer each.

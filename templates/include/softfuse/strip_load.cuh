@@ -54,16 +54,22 @@ struct StripLoad {
       load_box(map, arrived, buffer + box * Layout::kPitch, strip.column + box * Layout::kBoxColumns, strip.row, z);
   }
 
-  // Each span is widened to whole 16-byte units. Those never leave the allocation.
+  // Each span is widened to whole 16-byte units. A unit that would pass the tensor's end goes byte by byte.
   SOFTFUSE_DEVICE void fetch_spans(Corner strip) {
     const RowSpans spans = spans_of(strip);
-    char* const from = spans.global(lane());
-    const int lead = misalignment(from);
-    const int bytes = lane() < spans.count ? (lead + spans.bytes + 15) & ~15 : 0;
+    const int lead = misalignment(spans.global(lane()));
+    char* const from = spans.global(lane()) - lead;
+    char* const to = buffer + spans.offset(lane()) - lead;
+    int bytes = lane() < spans.count ? (lead + spans.bytes + 15) & ~15 : 0;
+    if (bytes && from + bytes > view.end()) {
+      bytes -= 16;
+      _Pragma("unroll 1")
+      for (int byte = bytes; byte < lead + spans.bytes; ++byte) to[byte] = from[byte];
+    }
     const int total = __reduce_add_sync(kAllLanes, bytes);
     if (lane() == 0) arrived.arrive_and_expect_tx(total);
     __syncwarp();
-    if (bytes) cute::SM90_BULK_COPY_G2S::copy(from - lead, raw(arrived), buffer + spans.offset(lane()) - lead, bytes);
+    if (bytes) cute::SM90_BULK_COPY_G2S::copy(from, raw(arrived), to, bytes);
   }
 
   template <class Use>

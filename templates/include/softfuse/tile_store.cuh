@@ -19,7 +19,17 @@ struct TileStore {
   const P& p;
   char* buffer;
 
-  SOFTFUSE_DEVICE char* corner(Corner tile) const { return p.out.at(Batch(p, tile.batch), tile.row, tile.column); }
+  // Worked out ahead, while the courier has nothing to wait for.
+  struct Address {
+    Corner tile;
+    MapBatch z;
+    char* corner;
+  };
+
+  SOFTFUSE_DEVICE Address address(Corner tile) const {
+    const Batch batch(p, tile.batch);
+    return {tile, MapBatch(p.out, batch), p.out.at(batch, tile.row, tile.column)};
+  }
 
   // Puts a strip in the buffer. pair(i) gives the thread's pair i, and `lead` is the corner's misalignment.
   template <class Pairs>
@@ -29,13 +39,14 @@ struct TileStore {
     if constexpr (kAccess == Access::kBoxes || kAccess == Access::kDense) cute::tma_store_fence();
   }
 
-  SOFTFUSE_DEVICE void send(Corner tile) const {
+  SOFTFUSE_DEVICE void send(Address to) const {
+    const Corner tile = to.tile;
     const int rows = min(kTileRows, p.m - tile.row), columns = min(P::kColumns, p.n - tile.column);
     if (rows <= 0) return;
-    if constexpr (kAccess == Access::kBoxes) send_boxes(tile);
-    else if constexpr (kAccess == Access::kDense) send_dense(corner(tile), rows * columns * kSize);
-    else if constexpr (kAccess == Access::kSpans) send_rows(corner(tile), rows, columns * kSize);
-    else send_elements(corner(tile), rows, columns);
+    if constexpr (kAccess == Access::kBoxes) send_boxes(tile, to.z);
+    else if constexpr (kAccess == Access::kDense) send_dense(to.corner, rows * columns * kSize);
+    else if constexpr (kAccess == Access::kSpans) send_rows(to.corner, rows, columns * kSize);
+    else send_elements(to.corner, rows, columns);
   }
 
   // Waits until the last tile sent has left the buffer.
@@ -81,8 +92,7 @@ struct TileStore {
     }
   }
 
-  SOFTFUSE_DEVICE void send_boxes(Corner tile) const {
-    const MapBatch z(p.out, Batch(p, tile.batch));
+  SOFTFUSE_DEVICE void send_boxes(Corner tile, MapBatch z) const {
     if (!cute::elect_one_sync()) return;
     SOFTFUSE_UNROLL
     for (int box = 0; box < Layout::kCount; ++box)

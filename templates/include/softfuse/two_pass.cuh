@@ -15,15 +15,15 @@ struct TwoPass : OptionalSteps {
 
     SOFTFUSE_DEVICE int count() const {
       const P& p = this->p;
-      return (p.bands * p.tiles.value - 1 - this->cluster) / int(gridDim.x / P::kCluster) + 1;
+      return ((p.bands * p.tiles.value - 1 - this->cluster) / int(gridDim.x / P::kCluster) + 1) * P::kStacked;
     }
 
     SOFTFUSE_DEVICE Corner tile(int j) const {
       const P& p = this->p;
-      const int item = this->cluster + j * (gridDim.x / P::kCluster), within = p.panel_tiles.remainder(item);
+      const int item = this->cluster + j / P::kStacked * (gridDim.x / P::kCluster), within = p.panel_tiles.remainder(item);
       const int first = p.panel_tiles.quotient(item) * p.panel.value;
       const Divisor& height = p.bands - first >= p.panel.value ? p.panel : p.last_panel;
-      return this->corner(first + height.remainder(within), height.quotient(within));
+      return this->corner(j, first + height.remainder(within), height.quotient(within));
     }
   };
 

@@ -41,6 +41,9 @@ struct View {
   char* data;
   long long batch_stride[3], row_stride, column_stride;
   Type type;
+  long long bytes;  // from the first element to the end of the last
+
+  SOFTFUSE_DEVICE char* end() const { return data + bytes; }
 
   SOFTFUSE_DEVICE char* at(const Batch& batch, int row, int column = 0) const {
     long long offset = row * row_stride + column * column_stride;
@@ -68,10 +71,18 @@ struct alignas(64) TensorMap {
 // How a kernel reaches a matrix that has the logits' shape. Access in config.py describes each.
 enum class Access { kNone, kOneRow, kBoxes, kDense, kSpans, kStrided };
 
-// Bytes from the last 16-byte boundary.
-SOFTFUSE_DEVICE int misalignment(const void* address) {
-  return reinterpret_cast<unsigned long long>(address) & 15;
+// Bytes from the last boundary.
+SOFTFUSE_DEVICE int misalignment(const void* address, int boundary = 16) {
+  return reinterpret_cast<unsigned long long>(address) & (boundary - 1);
 }
+
+// Copies 16 aligned bytes from global to shared memory, past L1 and without a register.
+SOFTFUSE_DEVICE void copy_unit_async(void* to, const void* from, int bytes = 16) {
+  const unsigned shared = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(from), "r"(bytes) : "memory");
+}
+
+SOFTFUSE_DEVICE void await_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Kernels may start while the one before them in the stream is still draining. Each calls this
 // before it touches global memory.

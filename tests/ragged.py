@@ -1,0 +1,40 @@
+"""Every kind of kernel on ragged shapes, for compute-sanitizer. docs/architecture.md has the commands."""
+
+import torch
+
+import softfuse
+from routes import ROUTES, shifted
+from softfuse.pytorch import accuracy
+
+
+def run(op, inputs, options):
+    result = op(*inputs, **options)
+    # On the CPU, so that the sanitizer has only softfuse's kernels to slow down.
+    moved = {name: value.cpu() if isinstance(value, torch.Tensor) else value for name, value in options.items()}
+    accuracy.check(result.cpu(), op, *(tensor.cpu() for tensor in inputs), **moved)
+
+
+def main():
+    for route in (route for route in ROUTES if route.device == "cuda"):
+        for batch, m, n, k in [(3, 70, 81, 64), (2, 130, 781, 64), (40, 650, 200, 40), (1, 250, 600, 2056)]:
+            n, k = route.fit(n), min(k, 200) if route.strategy == "resweep" else k
+            a, b = route.operands((batch,), m, n, k)
+            masks = {"mask": route.randn(m, n) > -1, "lengths": route.tensor([n - 50] * batch), "causal": True}
+            run(*route.call(a, b, scale=0.1))
+            if batch < 10:
+                run(*route.call(a, b, scale=0.1, bias=shifted(route.randn(batch, m, n), 1), **masks))
+    for shape, dim in [
+        ((301, 10), 1),
+        ((7, 1025), 1),
+        ((3, 70001), 1),
+        ((140, 17001), 1),
+        ((1, 600001), 1),
+        ((70, 33), 0),
+    ]:
+        x = torch.randn(shape, device="cuda", dtype=torch.float16)
+        run(softfuse.softmax, (x,), {"dim": dim})
+    print("all results are right")
+
+
+if __name__ == "__main__":
+    main()
