@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import torch
+import torch._inductor.config
 
 import softfuse
 from softfuse.pytorch.timing import host_microseconds
@@ -93,7 +94,8 @@ def measure(workload, args):
 
 
 def compile_peers(workload, modes):
-    """Leaves torch.compile's results in its cache on disk."""
+    """Leaves torch.compile's code in its cache on disk, but not the block sizes it picks on a busy GPU."""
+    torch._inductor.config.autotune_local_cache = False
     for name in modes:
         workload.compiled(MODES[name])(*workload.inputs())
 

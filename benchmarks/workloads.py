@@ -1,5 +1,6 @@
 """A workload's inputs, its floor, and the same job written for softfuse and for PyTorch."""
 
+import time
 import tomllib
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +29,7 @@ class Workload:
         return 1 + max(self.bytes / BYTES_PER_US, self.flop / FLOP_PER_US)
 
     def time(self, function, sets):
+        time.sleep(0.1)  # so that no contender inherits the last one's power throttling
         return gpu_microseconds([partial(function, *inputs) for inputs in sets])
 
     def time_softfuse(self, sets, **options):

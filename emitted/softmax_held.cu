@@ -5,9 +5,9 @@ namespace softfuse {
 
 struct Arguments {
   static constexpr int kWidth = 8, kVectors = 4;
-  static constexpr bool kSideways = false, kSpills = true;
+  static constexpr bool kSideways = false, kSpills = true, kFetches = true;
   static constexpr bool kWhole = false, kSplit = false;
-  static constexpr bool kBatched = false, kPerRow = false;
+  static constexpr bool kBatched = false, kPerRow = false, kAlone = false;
 
   using In = cutlass::half_t;
   using Out = cutlass::half_t;
@@ -40,13 +40,15 @@ struct Arguments {
   Divisor row_length;
   int rows;
   int peers;
+  int passes;
+  int slots;
   int chunks;
   int block_board;
   int board_bytes;
 };
-static_assert(sizeof(Arguments) == 600);
+static_assert(sizeof(Arguments) == 672);
 
-extern "C" __global__ __launch_bounds__(512, 2)
+extern "C" __global__ __launch_bounds__(1024, 1)
 void softmax_held_rows(const __grid_constant__ Arguments p) {
   held_rows(p);
 }

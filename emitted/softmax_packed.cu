@@ -5,9 +5,9 @@ namespace softfuse {
 
 struct Arguments {
   static constexpr int kWidth = 1, kVectors = 21;
-  static constexpr bool kSideways = false, kSpills = false;
+  static constexpr bool kSideways = false, kSpills = false, kFetches = false;
   static constexpr bool kWhole = true, kSplit = false;
-  static constexpr bool kBatched = false, kPerRow = false;
+  static constexpr bool kBatched = false, kPerRow = false, kAlone = false;
 
   using In = cutlass::half_t;
   using Out = cutlass::half_t;
@@ -43,7 +43,7 @@ struct Arguments {
   int span_rows;
   int input_bytes;
 };
-static_assert(sizeof(Arguments) == 592);
+static_assert(sizeof(Arguments) == 656);
 
 extern "C" __global__ __launch_bounds__(128, 8)
 void softmax_packed_rows(const __grid_constant__ Arguments p) {

@@ -17,17 +17,18 @@ using Sm90Mainloop =
 
 struct Arguments {
   using Collective = Sm90Mainloop;
-  static constexpr int kColumns = 256, kBandRows = 128;
-  static constexpr int kGroups = 2, kCluster = 2;
+  static constexpr int kColumns = 256, kMostPadding = 256, kStacked = 1, kAbreast = 1;
+  static constexpr int kGroups = 2, kCouriers = 2, kCluster = 2;
   static constexpr int kHeldStages = 0, kBSlots = 1;
-  static constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
-  static constexpr int kSharedBytes = 232448;
+  static constexpr int kServiceRegisters = 40, kConsumerRegisters = 232;
+  static constexpr int kSharedBytes = 231424;
   static constexpr bool kAKMajor = true, kBKMajor = true;
+  static constexpr int kInboxTiles = 0;
 
   using Out = cutlass::half_t;
   using Bias = cutlass::half_t;
   static constexpr bool kLog = true;
-  static constexpr Staging kOut{Access::kSpans, 0, 8448};
+  static constexpr Staging kOut{Access::kSpans, 128, 32768};
   static constexpr Staging kBias{Access::kNone, 0, 0};
   static constexpr Staging kMask{Access::kNone, 0, 0};
 
@@ -55,13 +56,14 @@ struct Arguments {
   Divisor bands_per_batch;
   int k_stages;
   int bands;
+  int b_read_once;
   Divisor panel;
   Divisor panel_tiles;
   Divisor last_panel;
   int segments;
   int segment_columns;
 };
-static_assert(sizeof(Arguments) == 896);
+static_assert(sizeof(Arguments) == 1024);
 
 extern "C" __global__ __launch_bounds__(384, 1)
 void matmul_softmax_two_pass(const __grid_constant__ Arguments p) {
@@ -69,7 +71,7 @@ void matmul_softmax_two_pass(const __grid_constant__ Arguments p) {
 }
 
 extern "C" __global__ __launch_bounds__(128)
-void normalize_rows(const __grid_constant__ Arguments p) {
+void softmax_normalize(const __grid_constant__ Arguments p) {
   normalize(p);
 }
 

@@ -33,7 +33,12 @@ class Rule:
 
 RULES = (
     Rule("resident", "1", "a whole row fits one tile"),
-    Rule("exchange", "tiles <= 64", "a row's tiles fit the GPU at once"),
+    # Teams leave some SMs idle. That must cost less than a second pass, which is worth 350 steps of K.
+    Rule(
+        "exchange",
+        "tiles <= 64 and ceil_div(bands, teams) * (k + 150) <= ceil_div(bands * tiles, clusters) * (k + 500)",
+        "a row's tiles fit the GPU at once",
+    ),
     Rule("resweep", "k <= 128 and bands >= clusters", "K is small and there are rows for every SM"),
     Rule("two_pass", "1", "the rows are too long to be written once"),
 )
@@ -89,8 +94,7 @@ def _candidates(base: TileConfig, values: Values) -> Iterator[TileConfig]:
             for groups in range(_most_groups(mainloop, columns, values), 1, -1):
                 tile = replace(mainloop, columns=columns, groups=groups)
                 yield tile
-                if tile.held_stages:
-                    yield replace(tile, b_slots=1)
+                yield replace(tile, b_slots=1) if tile.held_stages else replace(tile, one_courier=True)
 
 
 def _mainloops(base: TileConfig, values: Values) -> Iterator[TileConfig]:
@@ -135,8 +139,12 @@ def _widths(base: TileConfig, values: Values) -> list[int]:
 
     if base.strategy == "two_pass":
         return sorted((256, 128), key=cost)
-    # A waiting strip of float32 takes as many registers as the accumulator.
-    widest = 256 if size_of(base.spec.out_dtype) == 2 else 160
+    # A waiting tile of float32 takes as many registers as the accumulator. A bias takes a few too.
+    widest = (
+        160 if size_of(base.spec.out_dtype) == 4 else 224 if len(base.spec.matrices) > 1 and base.held_stages else 256
+    )
+    if base.held_stages == 1 and n <= 1024 and n % 8 == 0:
+        widest = 128  # room for a third warpgroup, which wins while the teams are small
     return sorted((c for c in EXCHANGE_COLUMNS if c <= widest and ceil_div(n, c) <= clusters), key=cost)
 
 
@@ -155,4 +163,5 @@ def with_stages(config: TileConfig, shared_bytes: int) -> TileConfig | None:
     rotation = config.groups * config.held_stages
     if config.strategy == "resweep" and stages >= rotation:
         stages = min(2, stages // rotation) * rotation
-    return replace(config, stages=stages) if stages >= (2 if config.strategy == "resident" else 3) else None
+    least = 2 if config.strategy == "resident" else 3 if config.held_stages or config.one_courier else 4
+    return replace(config, stages=stages) if stages >= least else None

@@ -51,7 +51,6 @@ class TileConfig:
     held_stages: int = 0
     b_slots: int = 1
     one_courier: bool = False  # the warpgroups share one, and its buffer
-    service: int = 40
     abreast: int = 1
     inbox_tiles: int = 0  # see exchange.cuh
     a_k_major: bool = True
@@ -80,7 +79,8 @@ class TileConfig:
     @property
     def registers(self) -> tuple[int, int]:
         """Per thread, for the warpgroup that serves and for the others. Together they are what the launch gets."""
-        return self.service, ((504 if self.groups == 2 else 512) - self.service) // self.groups // 8 * 8
+        service = 56 if self.strategy == "exchange" and self.out == Access.SPANS else 40
+        return service, ((504 if self.groups == 2 else 512) - service) // self.groups // 8 * 8
 
     @property
     def most_padding(self) -> int:
