@@ -10,7 +10,7 @@ import cutlass_library
 from cuda import pathfinder
 from cuda.bindings import nvjitlink, nvrtc
 
-INSTALL_HINT = 'pip install "cuda-toolkit[nvrtc,cudart,cccl,crt,nvjitlink]>=13,<14"'
+INSTALL_HINT = 'pip install "cuda-toolkit[nvrtc,cudart,cccl,crt,nvjitlink]==13.0.*"'
 
 _COMPILE_FLAGS = ("-std=c++17", "-default-device", "-DNDEBUG", "-dlto")
 # CuTe leaves thousands of unused constants behind. Linking drops them, and 95% of the cubin.
