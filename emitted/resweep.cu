@@ -17,20 +17,20 @@ using Sm90Mainloop =
 
 struct Arguments {
   using Collective = Sm90Mainloop;
-  static constexpr int kColumns = 256, kMostPadding = 256, kStacked = 2, kAbreast = 1;
+  static constexpr int kColumns = 256, kMostPadding = 0, kStacked = 2, kAbreast = 1;
   static constexpr int kGroups = 2, kCouriers = 2, kCluster = 1;
   static constexpr int kHeldStages = 1, kBSlots = 2;
   static constexpr int kServiceRegisters = 40, kConsumerRegisters = 232;
   static constexpr int kSharedBytes = 165888;
   static constexpr bool kAKMajor = true, kBKMajor = true;
   static constexpr int kInboxTiles = 0;
-
-  using Out = cutlass::half_t;
-  using Bias = cutlass::half_t;
-  static constexpr bool kLog = false;
   static constexpr Staging kOut{Access::kBoxes, 128, 32768};
   static constexpr Staging kBias{Access::kNone, 0, 0};
   static constexpr Staging kMask{Access::kNone, 0, 0};
+
+  using Out = cutlass::half_t;
+  using Bias = cutlass::half_t;
+  static constexpr bool kBiased = false, kMasked = false, kLog = false;
 
   TensorMap a_map;
   TensorMap b_map;

@@ -12,8 +12,7 @@ struct Arguments {
   using In = cutlass::half_t;
   using Out = cutlass::half_t;
   using Bias = cutlass::half_t;
-  static constexpr bool kBiased = false, kMasked = false;
-  static constexpr bool kLog = false;
+  static constexpr bool kBiased = false, kMasked = false, kLog = false;
 
   View x;
   View bias;

@@ -17,20 +17,20 @@ using Sm90Mainloop =
 
 struct Arguments {
   using Collective = Sm90Mainloop;
-  static constexpr int kColumns = 256, kMostPadding = 256, kStacked = 1, kAbreast = 1;
-  static constexpr int kGroups = 2, kCouriers = 2, kCluster = 2;
+  static constexpr int kColumns = 256, kMostPadding = 0, kStacked = 1, kAbreast = 1;
+  static constexpr int kGroups = 2, kCouriers = 1, kCluster = 2;
   static constexpr int kHeldStages = 0, kBSlots = 1;
   static constexpr int kServiceRegisters = 40, kConsumerRegisters = 232;
-  static constexpr int kSharedBytes = 231424;
+  static constexpr int kSharedBytes = 200704;
   static constexpr bool kAKMajor = true, kBKMajor = true;
   static constexpr int kInboxTiles = 0;
+  static constexpr Staging kOut{Access::kSpans, 0, 34816};
+  static constexpr Staging kBias{Access::kNone, 0, 0};
+  static constexpr Staging kMask{Access::kNone, 0, 0};
 
   using Out = cutlass::half_t;
   using Bias = cutlass::half_t;
-  static constexpr bool kLog = true;
-  static constexpr Staging kOut{Access::kSpans, 128, 32768};
-  static constexpr Staging kBias{Access::kNone, 0, 0};
-  static constexpr Staging kMask{Access::kNone, 0, 0};
+  static constexpr bool kBiased = false, kMasked = false, kLog = true;
 
   TensorMap a_map;
   TensorMap b_map;

@@ -38,7 +38,7 @@ class Route:
 
     def fit(self, n):
         """A row length near `n` that the route serves, with the same alignment."""
-        longest = {"resident": 256, "exchange": 16384}.get(self.strategy, n)
+        longest = {"direct": 512, "resident": 256, "exchange": 16384}.get(self.strategy, n)
         return n if n <= longest else longest - 8 + (n % 8 or 8)
 
     def randn(self, *shape, dtype=torch.float16):

@@ -2,6 +2,7 @@
 
 from softfuse.matmul import choose as matmul_rules
 from softfuse.matmul.config import TileConfig
+from softfuse.matmul.direct import DirectConfig, direct_plan
 from softfuse.matmul.plan import tile_plan
 from softfuse.plan import Plan
 from softfuse.problem import Device, Problem
@@ -10,7 +11,7 @@ from softfuse.rows.config import RowConfig
 from softfuse.rows.plan import row_plan
 
 # How a Spec is computed: all that shapes one kernel's source.
-Config = TileConfig | RowConfig
+Config = TileConfig | DirectConfig | RowConfig
 
 
 def choose(problem: Problem, device: Device, strategy: str = "auto") -> tuple[Config, str]:
@@ -21,4 +22,6 @@ def choose(problem: Problem, device: Device, strategy: str = "auto") -> tuple[Co
 
 
 def plan_of(config: Config) -> Plan:
-    return row_plan(config) if isinstance(config, RowConfig) else tile_plan(config)
+    if isinstance(config, RowConfig):
+        return row_plan(config)
+    return direct_plan(config) if isinstance(config, DirectConfig) else tile_plan(config)

@@ -22,6 +22,11 @@ class Condition:
     need: str
 
 
+NO_ROW_ARGUMENTS = Condition(
+    "causal + lengths.present + sink.present + lse.present == 0", "no lengths, causal, sink or logsumexp"
+)
+
+
 @dataclass(frozen=True)
 class Field:
     """A field of the argument struct, with an expression for each of its members."""

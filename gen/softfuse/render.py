@@ -16,7 +16,7 @@ def describe(config: Config) -> str:
 
 
 def render(config: Config) -> str:
-    template = _environment().get_template(f"{config.spec.op}.cu.jinja")
+    template = _environment().get_template(f"{config.template}.cu.jinja")
     return template.render(config=config, spec=config.spec, plan=plan_of(config), description=describe(config))
 
 

@@ -6,6 +6,7 @@ from functools import cache
 
 from softfuse.expr import Expr, Values, ceil_div, evaluate, round_up
 from softfuse.matmul.config import RESIDENT_COLUMNS, STAGE_DEPTH, TILE_ROWS, Access, TileConfig
+from softfuse.matmul.direct import DIRECT_COLUMNS, DirectConfig, direct_config, direct_plan
 from softfuse.matmul.plan import access_condition, operand_condition, tile_plan
 from softfuse.problem import Device, Problem, size_of
 
@@ -15,6 +16,7 @@ _MOST_STAGES = 12
 
 _NEEDS = {
     "two_pass": "",
+    "direct": f"N <= {DIRECT_COLUMNS}",
     "resident": f"N <= {RESIDENT_COLUMNS[-1]}",
     "resweep": f"K <= {_MOST_HELD_STAGES * STAGE_DEPTH}",
     "exchange": f"a row's tiles to fit the GPU at once: N up to {EXCHANGE_COLUMNS[0]} for each SM",
@@ -32,6 +34,10 @@ class Rule:
 
 
 RULES = (
+    Rule("direct", "k <= 128 and strips * tiles <= 8 * sms", "the problem is too small to fill a pipeline"),
+    Rule(
+        "direct", "m <= 32 and k <= 256 and n % 8 == 0 and strips >= sms", "the matrices would leave tiles half empty"
+    ),
     Rule("resident", "1", "a whole row fits one tile"),
     # Teams leave some SMs idle. That must cost less than a second pass, which is worth 350 steps of K.
     Rule(
@@ -44,7 +50,7 @@ RULES = (
 )
 
 
-def choose(problem: Problem, device: Device, strategy: str = "auto") -> tuple[TileConfig, str]:
+def choose(problem: Problem, device: Device, strategy: str = "auto") -> tuple[TileConfig | DirectConfig, str]:
     if device.capability != 90:
         raise ValueError(
             f"matmul_softmax needs a Hopper GPU (compute capability 9.0, such as an H100 or H200), "
@@ -52,8 +58,15 @@ def choose(problem: Problem, device: Device, strategy: str = "auto") -> tuple[Ti
         )
     values = problem.values(device)
     for rule in RULES if strategy == "auto" else [Rule(strategy, "1", "the caller asked for it")]:
-        config = configure(problem, values, rule.strategy)
-        if config and evaluate(rule.test, tile_plan(config).resolve(values)):
+        config: TileConfig | DirectConfig | None
+        if rule.strategy == "direct":
+            plan = direct_plan(config := direct_config(problem.spec, values))
+        elif config := configure(problem, values, rule.strategy):
+            plan = tile_plan(config)
+        else:
+            continue
+        resolved = plan.resolve(values)
+        if not plan.unmet(resolved) and evaluate(rule.test, resolved):
             return config, rule.reason
     raise ValueError(
         f"strategy={strategy!r} cannot serve N={problem.n} and K={problem.k}: it needs {_NEEDS[strategy]}. "

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from math import gcd
+from typing import ClassVar
 
 from softfuse.expr import round_up
 from softfuse.problem import STATS_BYTES, Spec, size_of
@@ -59,6 +60,8 @@ class TileConfig:
     bias: Access = Access.NONE
     mask: Access = Access.NONE
 
+    template: ClassVar = "matmul_softmax"
+
     @property
     def stacked(self) -> int:
         """A block's tiles of one band, one above the other."""
@@ -84,9 +87,9 @@ class TileConfig:
 
     @property
     def most_padding(self) -> int:
-        """How many of a tile's columns may lie past N. A dense tile is only used where no narrower one would do."""
+        """How many of a tile's columns a row of its buffer may lack. A dense tile is the narrowest that serves."""
         narrower = max((c for c in RESIDENT_COLUMNS if c + 8 < self.columns), default=0)
-        return self.columns - narrower if self.out == Access.DENSE else self.columns
+        return self.columns - narrower if self.out == Access.DENSE else 0
 
     @cached_property
     def stagings(self) -> dict[str, Staging]:
@@ -99,6 +102,8 @@ class TileConfig:
         row_bytes = self.columns * size_of(self.spec.matrices[tensor])
         if access == Access.DENSE:
             return Staging(access, 0, row_bytes * TILE_ROWS + 16)
+        if access == Access.SPANS and tensor == "out":
+            return Staging(access, 0, (row_bytes + 32) * TILE_ROWS)
         if access != Access.BOXES and tensor != "out":
             return Staging(access, 0, (round_up(row_bytes, 16) + 16) * (STRIP_ROWS if access == Access.SPANS else 1))
         # A box may overhang the tile only where no other tile lies.

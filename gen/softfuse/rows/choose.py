@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from softfuse.expr import Values, ceil_div, ceil_pow2, evaluate, round_up
+from softfuse.plan import NO_ROW_ARGUMENTS
 from softfuse.problem import Device, Problem, size_of
 from softfuse.rows.config import RowConfig
 from softfuse.rows.plan import row_plan, whole_vectors
@@ -30,7 +31,7 @@ def _candidates(problem: Problem, values: Values) -> Iterator[tuple[RowConfig, s
     spec, n, rows = problem.spec, problem.n, values["batch"] * problem.m
     size = size_of(spec.out_dtype)
     x, out = problem.views["x"], problem.views["out"]
-    per_row = bool(problem.causal or problem.views.keys() & {"lengths", "sink", "lse"})
+    per_row = not evaluate(NO_ROW_ARGUMENTS.test, values)
     base = RowConfig(spec, "held", width=16 // size, vectors=4, batched=values["batch"] > 1, per_row=per_row)
 
     if out.column != size:

@@ -1,6 +1,7 @@
 """What is compiled into a row kernel. The block's shape is not: the plan works it out at run time."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from softfuse.problem import Spec
 
@@ -19,6 +20,8 @@ class RowConfig:
     fetches: bool = False  # a spilled row is copied straight to where its results will wait
     batched: bool = False  # rows are not evenly spaced in every tensor
     per_row: bool = True  # lengths, causal, sink and the logsumexp are honoured
+
+    template: ClassVar = "softmax"
 
     @property
     def elements(self) -> int:

@@ -3,7 +3,7 @@
 from functools import cache
 
 from softfuse.expr import Expr
-from softfuse.plan import Condition, Launch, Plan, aligned, common_fields, divisors, integers
+from softfuse.plan import NO_ROW_ARGUMENTS, Condition, Launch, Plan, aligned, common_fields, divisors, integers
 from softfuse.problem import STATS_BYTES, Spec, size_of
 from softfuse.rows.config import RowConfig
 
@@ -62,8 +62,7 @@ def row_plan(config: RowConfig) -> Plan:
     if not config.batched:
         conditions.append(Condition("batch == 1", "evenly spaced rows"))
     if not config.per_row:
-        unused = "causal + lengths.present + sink.present + lse.present == 0"
-        conditions.append(Condition(unused, "no lengths, causal, sink or logsumexp"))
+        conditions.append(NO_ROW_ARGUMENTS)
     conditions.append(Condition(f"{launches[0].shared_bytes} <= shared_bytes", "a row to fit shared memory"))
     fields = [
         *common_fields("x"),

@@ -96,7 +96,7 @@ struct Courier {
     for (int j = first; j < order.count(); j += P::kCouriers) {
       if (!order.writes(j)) continue;
       const auto address = store.address(order.tile(j));
-      if (P::kOut.access == Access::kDense && lane() == 0) handover(j).lead = misalignment(address.corner);
+      if (store.kShifted && lane() == 0) handover(j).lead = misalignment(address.corner);
       Strategy::brief(*this, order, j);
       store.drain();
       if (lane() == 0) handover(j).ready.arrive();

@@ -98,9 +98,9 @@ SOFTFUSE_DEVICE Bits<T> narrow(float x) {
   return Number<T>::part(Number<T>::pack(x, 0), 0);
 }
 
-// Neighbouring elements that move in one access of up to 16 bytes.
+// Neighbouring elements that move in accesses of up to 16 bytes.
 template <class T, int kCount>
-struct alignas(kCount * sizeof(Bits<T>)) Packed {
+struct alignas(kCount * sizeof(Bits<T>) < 16 ? kCount * sizeof(Bits<T>) : 16) Packed {
   Pair<T> pairs[kCount / 2];
 
   SOFTFUSE_DEVICE Pair<T> pair(int i) const { return pairs[i]; }

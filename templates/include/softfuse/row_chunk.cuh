@@ -21,6 +21,9 @@ struct RowPlace {
         row(flat - flat_batch * p.m),
         batch(p, flat_batch) {}
 
+  SOFTFUSE_DEVICE RowPlace(const P& p, int flat_batch, int row, bool real)
+      : real(real), flat(flat_batch * p.m + row), flat_batch(flat_batch), row(row), batch(p, flat_batch) {}
+
   template <class T, Fit kFit>
   SOFTFUSE_DEVICE Line<T, P::kWidth, P::kVectors, kFit> line(const View& view, int first) const {
     const long long stride = kFit == Fit::kAny || P::kWidth == 1 ? view.column_stride : sizeof(Bits<T>);

@@ -12,6 +12,12 @@ SOFTFUSE_DEVICE long long opaque(long long x) {
   return x;
 }
 
+SOFTFUSE_DEVICE char* opaque(char* x) {
+  asm volatile("" : "+l"(x));
+  __builtin_assume(__isGlobal(x));
+  return x;
+}
+
 SOFTFUSE_DEVICE int opaque(int x) {
   asm volatile("" : "+r"(x));
   return x;

@@ -63,16 +63,19 @@ struct alignas(8) Stats {
     return {top, sum_across(sum_below(top), peers)};
   }
 
-  // Merges parts first, first + step, ... below `count`, which lie `stride` apart in memory.
+  // Merges up to four of the parts first, first + step, ... below `count`, which lie `stride` apart in memory.
+  SOFTFUSE_DEVICE void merge_four(const Stats* parts, int first, int step, int count, int stride) {
+    Stats some[4];
+    SOFTFUSE_UNROLL
+    for (int j = 0; j < 4; ++j) some[j] = first + j * step < count ? parts[(first + j * step) * stride] : empty();
+    merge(some);
+  }
+
+  // The same for any number of them.
   static SOFTFUSE_DEVICE Stats gather(const Stats* parts, int first, int step, int count, int stride = 1) {
-    constexpr int kInFlight = 4;
     Stats stats = first < count ? parts[first * stride] : empty();
-    for (int i = first + step; i < count; i += kInFlight * step) {
-      Stats some[kInFlight];
-      SOFTFUSE_UNROLL
-      for (int j = 0; j < kInFlight; ++j) some[j] = i + j * step < count ? parts[(i + j * step) * stride] : empty();
-      stats.merge(some);
-    }
+    _Pragma("unroll 1")
+    for (int i = first + step; i < count; i += 4 * step) stats.merge_four(parts, i, step, count, stride);
     return stats;
   }
 

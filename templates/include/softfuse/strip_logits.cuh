@@ -9,7 +9,6 @@ namespace softfuse {
 template <class P>
 struct StripLogits {
   using Bias = typename P::Bias;
-  static constexpr bool kBiased = P::kBias.access != Access::kNone, kMasked = P::kMask.access != Access::kNone;
 
   const P& p;
   StripLoad<P, Bias, P::kBias.access, P::kBias.box_bytes> bias;
@@ -38,16 +37,16 @@ struct StripLogits {
 
   SOFTFUSE_DEVICE void apply(Corner strip, FragmentOf<P>& x) {
     // The scale can stay pending if it keeps the order of the values and cannot overflow them.
-    const bool pending = !kBiased && scale > 0x1p-30f && scale < 0x1p30f;
+    const bool pending = !P::kBiased && scale > 0x1p-30f && scale < 0x1p30f;
     x.unit = pending ? scale : 1.f;
     if (!pending) x.each([&](float& value, int, int) { value = scaled(value, scale); });
-    if constexpr (kBiased)
+    if constexpr (P::kBiased)
       bias.read(strip, [&](int i, Pair<Bias> pair) {
         const float2 terms = Number<Bias>::unpack(pair);
         x.value[2 * i] = add_bias(p, x.value[2 * i], terms.x);
         x.value[2 * i + 1] = add_bias(p, x.value[2 * i + 1], terms.y);
       });
-    if constexpr (kMasked)
+    if constexpr (P::kMasked)
       mask.read(strip, [&](int i, Pair<bool> pair) {
         x.value[2 * i] = hide_unless(Number<bool>::part(pair, 0), x.value[2 * i]);
         x.value[2 * i + 1] = hide_unless(Number<bool>::part(pair, 1), x.value[2 * i + 1]);

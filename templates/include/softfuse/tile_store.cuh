@@ -13,8 +13,10 @@ struct TileStore {
   using T = typename P::Out;
   static constexpr Access kAccess = P::kOut.access;
   static constexpr int kPairs = FragmentOf<P>::kPairs, kSize = sizeof(Bits<T>);
-  // Access::kDense has no boxes: the buffer is an image of the tile's span of memory.
-  using Layout = Boxes<T, P::kColumns, kAccess == Access::kDense ? 128 : P::kOut.box_bytes, kTileRows>;
+  // Unaligned rows lie in the buffer as far from a 16-byte boundary as they do in the output, so that
+  // bulk copies can move them. The other accesses use boxes.
+  static constexpr bool kShifted = kAccess == Access::kDense || kAccess == Access::kSpans;
+  using Layout = Boxes<T, P::kColumns, kShifted ? 128 : P::kOut.box_bytes, kTileRows>;
 
   const P& p;
   char* buffer;
@@ -34,9 +36,9 @@ struct TileStore {
   // Puts a strip in the buffer. pair(i) gives the thread's pair i, and `lead` is the corner's misalignment.
   template <class Pairs>
   SOFTFUSE_DEVICE void stage(int first_row, int lead, Pairs pair) const {
-    if constexpr (kAccess == Access::kDense) stage_dense(buffer + lead, first_row, pair);
+    if constexpr (kShifted) stage_shifted(buffer + lead, first_row, pair);
     else stage_boxes(buffer + first_row * P::kOut.box_bytes, pair);
-    if constexpr (kAccess == Access::kBoxes || kAccess == Access::kDense) cute::tma_store_fence();
+    if constexpr (kAccess != Access::kStrided) cute::tma_store_fence();
   }
 
   SOFTFUSE_DEVICE void send(Address to) const {
@@ -68,14 +70,19 @@ struct TileStore {
     }
   }
 
+  // The 16 spare bytes spread a strip's rows over the banks.
+  SOFTFUSE_DEVICE int pitch() const {
+    return kAccess == Access::kDense ? p.n * kSize : P::kColumns * kSize + 16 + (p.out.row_stride & 15);
+  }
+
   template <class Pairs>
-  SOFTFUSE_DEVICE void stage_dense(char* image, int first_row, Pairs pair) const {
+  SOFTFUSE_DEVICE void stage_shifted(char* image, int first_row, Pairs pair) const {
     constexpr int kSure = P::kColumns - P::kMostPadding;  // columns that every row has
-    const auto row = [&](int r) { return image + ((first_row + row_in_strip(r)) * p.n + first_own_column()) * kSize; };
+    const auto row = [&](int r) { return image + (first_row + row_in_strip(r)) * pitch() + first_own_column() * kSize; };
     char* const rows[2] = {row(0), row(1)};
     const int end = p.n - first_own_column();
     const auto in_row = [&](int column) { return column + 8 <= kSure || column < end; };
-    if ((misalignment(image) | p.n * kSize) % (2 * kSize) == 0) {
+    if ((misalignment(image) | pitch()) % (2 * kSize) == 0) {
       SOFTFUSE_UNROLL
       for (int i = 0; i < kPairs; ++i) {
         const Pair<T> both = pair(i);
@@ -124,66 +131,29 @@ struct TileStore {
     if (const int byte = run.ragged_byte(); byte >= 0 && lane() < 16) as<Bits<T>>(to + byte) = as<Bits<T>>(from + byte);
   }
 
-  // Rows 8 apart share their misalignment and their swizzle, so each such class is worked out once.
+  // Rows 8 apart share their misalignment, so each such class is worked out once.
   SOFTFUSE_DEVICE void send_rows(char* corner, int rows, int bytes) const {
-    _Pragma("unroll 1")
-    for (int first = 0; first < 8; ++first) {
-      char* const to = corner + first * p.out.row_stride;
-      const Run run(to, bytes);
-      for (int byte = 16 * lane(); byte < run.middle; byte += 16 * 32) {
-        // The lane's 16 bytes straddle two units of the buffer.
-        char* const low = buffer + Layout::byte_offset(first, byte);
-        char* const high = buffer + Layout::byte_offset(first, run.head ? byte + 16 : byte);
-        const Shifted shifted{to + run.head + byte, 8 * p.out.row_stride, low, high, rows - first, run.head % 4 * 8};
-        if (run.head < 8) run.head < 4 ? shifted.template copy<0>() : shifted.template copy<1>();
-        else run.head < 12 ? shifted.template copy<2>() : shifted.template copy<3>();
-      }
-    }
-    _Pragma("unroll 1")
-    for (int first = lane() / 16; first < 8; first += 2) {
+    char* const image = buffer + misalignment(corner);
+    // BULK
+    const Run own(corner + lane() * p.out.row_stride, bytes);
+    for (int row = lane(); row < rows && own.middle; row += 32)
+      cute::SM90_BULK_COPY_S2G::copy(image + row * pitch() + own.head, corner + row * p.out.row_stride + own.head, own.middle);
+    cute::tma_store_arrive();
+    // RAGGED
+    SOFTFUSE_UNROLL
+    for (int pair = 0; pair < 8; pair += 2) {
+      const int first = pair + lane() / 16;
       char* to = corner + first * p.out.row_stride;
-      const int byte = Run(to, bytes).ragged_byte();
-      if (byte < 0) continue;
-      char* const from = buffer + Layout::byte_offset(first, byte);
+      const int byte = Run(to, bytes).ragged_byte(), left = byte < 0 ? 0 : rows - first;
       Bits<T> elements[8];
       SOFTFUSE_UNROLL
-      for (int i = 0; i < 8; ++i) elements[i] = as<Bits<T>>(from + 8 * i * P::kOut.box_bytes);
+      for (int i = 0; i < 8; ++i) elements[i] = as<Bits<T>>(image + (first + 8 * i) * pitch() + max(byte, 0));
       to += byte;
       SOFTFUSE_UNROLL
       for (int i = 0; i < 8; ++i, to += 8 * p.out.row_stride)
-        if (first + 8 * i < rows) as<Bits<T>>(to) = elements[i];
+        if (8 * i < left) as<Bits<T>>(to) = elements[i];
     }
   }
-
-  struct Shifted {
-    char* to;
-    long long jump;
-    char *low, *high;
-    int rows, bits;
-
-    template <int kWords>
-    SOFTFUSE_DEVICE void copy() const {
-      constexpr int kInFlight = 4;
-      char* at = to;
-      SOFTFUSE_UNROLL
-      for (int base = 0; base < 8; base += kInFlight) {
-        uint4 units[kInFlight][2];
-        SOFTFUSE_UNROLL
-        for (int i = 0; i < kInFlight; ++i) {
-          units[i][0] = as<uint4>(low + 8 * (base + i) * P::kOut.box_bytes);
-          units[i][1] = as<uint4>(high + 8 * (base + i) * P::kOut.box_bytes);
-        }
-        SOFTFUSE_UNROLL
-        for (int i = 0; i < kInFlight; ++i, at += jump) {
-          const uint4 a = units[i][0], b = units[i][1];
-          const unsigned words[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-          const auto word = [&](int w) { return __funnelshift_r(words[kWords + w], words[kWords + w + 1], bits); };
-          const uint4 unit = {word(0), word(1), word(2), word(3)};
-          if (8 * (base + i) < rows) as<uint4>(at) = unit;
-        }
-      }
-    }
-  };
 
   // Lanes go along whichever axis has the nearer neighbours.
   SOFTFUSE_DEVICE void send_elements(char* corner, int rows, int columns) const {
