@@ -18,10 +18,9 @@ import torch._inductor.config
 
 import softfuse
 from softfuse.pytorch.timing import host_microseconds
-from workloads import Gemm, Rows, load
+from workloads import BACK_ENDS, MODES, Attention, Gemm, Rows, load
 
-MODES = {"compiled": None, "autotuned": "max-autotune-no-cudagraphs"}
-PEERS = ("eager", *MODES)
+PEERS = ("eager", *MODES, *BACK_ENDS)
 
 
 def sweep():
@@ -50,6 +49,29 @@ def random_gemms(seed, count=40):
     return drawn
 
 
+def random_attention(seed, count=20):
+    rng, drawn = random.Random(seed), []
+    while len(drawn) < count:
+        batch, queries, keys = (round(2 ** rng.uniform(low, high)) for low, high in [(0, 9), (4, 11), (4, 9)])
+        sizes = batch, rng.choice([4, 8, 12, 16, 32]), rng.choice([keys, keys, queries]), keys
+        depth = rng.choice([32, 40, 64, 64, 64, 72, 80, 128, 128, 256])
+        bias, mask = rng.choice([(None, None), (None, None), ("full", None), (None, "lengths"), (None, "causal")])
+        name = " ".join(["x".join(map(str, (*sizes, depth))), *["bias"] * bool(bias), *[mask] * bool(mask)])
+        attention = Attention(name, *sizes, depth, "bfloat16", bias, mask)
+        if attention.floor < 100:
+            drawn.append(attention)
+    return drawn
+
+
+def attention_extremes():
+    """A chess engine's batches, and keys up to where FlashAttention is at home."""
+    engine = [replace(load()["lc0-128"], name=f"lc0-{batch}", batch=batch) for batch in (1, 8)]
+    sizes = [(keys, depth) for depth in (64, 128) for keys in (512, 1024, 4096)]
+    return engine + [
+        Attention(f"{keys} keys, depth {depth}", 16384 // keys, 16, keys, keys, depth) for keys, depth in sizes
+    ]
+
+
 def suites(seed):
     listed = load().values()
     return {
@@ -58,6 +80,9 @@ def suites(seed):
         "sweep": sweep(),
         "shapes": shapes(),
         "random": random_gemms(seed),
+        "attention": [workload for workload in listed if isinstance(workload, Attention)],
+        "attention-random": random_attention(seed),
+        "attention-extremes": attention_extremes(),
     }
 
 
@@ -85,8 +110,7 @@ def strategies(workload, sets):
 def measure(workload, args):
     sets = workload.input_sets()
     times = {"softfuse": workload.time_softfuse(sets), "floor": workload.floor}
-    times |= {name: workload.time(getattr(workload, name), sets) for name in ("bare", "eager")}
-    times |= {name: workload.time(workload.compiled(MODES[name]), sets) for name in args.modes}
+    times |= workload.time_peers(sets, args.modes)
     if isinstance(workload, Gemm):
         times |= strategies(workload, sets) if args.strategies else {}
         times |= variants(workload, sets) if args.variants else {}
@@ -96,19 +120,22 @@ def measure(workload, args):
 def compile_peers(workload, modes):
     """Leaves torch.compile's code in its cache on disk, but not the block sizes it picks on a busy GPU."""
     torch._inductor.config.autotune_local_cache = False
-    for name in modes:
+    for name in [] if isinstance(workload, Attention) else modes:
         workload.compiled(MODES[name])(*workload.inputs())
 
 
 def host_times():
     gemm, rows = load()["bmm-tiny"], Rows("tiny", 16, 24)
     (a, b, *_), (x,) = gemm.inputs(), rows.inputs()
+    q, k, v, bias, *_ = replace(load()["lc0-128"], batch=1).inputs()
     unused = a.new_empty(())
     calls = {
         "matmul_softmax": lambda: softfuse.matmul_softmax(a, b, scale=0.125),
         "baddbmm + softmax": lambda: torch.baddbmm(unused, a, b, beta=0, alpha=0.125).softmax(-1),
         "softmax": lambda: softfuse.softmax(x),
         "torch.softmax": lambda: torch.softmax(x, -1),
+        "attention": lambda: softfuse.attention(q, k, v, bias=bias),
+        "scaled_dot_product_attention": lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v, bias),
     }
     return {name: host_microseconds(call) for name, call in calls.items()}
 

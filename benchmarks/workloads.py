@@ -2,11 +2,15 @@
 
 import time
 import tomllib
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 import softfuse
 from softfuse.pytorch import accuracy
@@ -14,6 +18,12 @@ from softfuse.pytorch.timing import gpu_microseconds
 
 # What an H200 was measured to sustain, per microsecond.
 BYTES_PER_US, FLOP_PER_US = 4.3e6, 790e6
+MODES = {"compiled": None, "autotuned": "max-autotune-no-cudagraphs"}
+BACK_ENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+}
 
 
 class Workload:
@@ -36,6 +46,10 @@ class Workload:
         """Checks the result first."""
         self.check(self.softfuse(*sets[0], **options), *sets[0], **options)
         return self.time(partial(self.softfuse, **options), sets)
+
+    def time_peers(self, sets, modes):
+        times = {name: self.time(getattr(self, name), sets) for name in ("bare", "eager")}
+        return times | {name: self.time(self.compiled(MODES[name]), sets) for name in modes}
 
     def compiled(self, mode=None):
         torch.compiler.reset()
@@ -142,6 +156,65 @@ class Rows(Workload):
             accuracy.check(result[part], softfuse.softmax, x[part], 1, **options)
 
 
+@dataclass
+class Attention(Workload):
+    """Q, K and V lie as [batch, length, heads, depth]."""
+
+    name: str
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    depth: int
+    dtype: str = "float16"
+    bias: str | None = None
+    mask: str | None = None
+    device: str = "cuda"
+
+    @property
+    def bytes(self):
+        scores = self.queries * self.keys if self.bias else 0
+        return 2 * self.batch * self.heads * (2 * (self.queries + self.keys) * self.depth + scores)
+
+    @property
+    def flop(self):
+        return 4 * self.batch * self.heads * self.queries * self.keys * self.depth
+
+    def inputs(self):
+        """PyTorch takes `lengths` as a mask, which is made here so that it is not timed."""
+        sizes = (self.queries, self.keys, self.keys)
+        q, k, v = (self.randn(self.batch, size, self.heads, self.depth).transpose(1, 2) for size in sizes)
+        bias = mask = self.bias and self.randn(self.batch, self.heads, self.queries, self.keys)
+        lengths = None
+        if self.mask == "lengths":
+            lengths = torch.randint(self.keys // 2, self.keys + 1, (self.batch,), device=self.device)
+            hidden = torch.arange(self.keys, device=self.device) >= lengths[:, None, None, None]
+            mask = (q.new_zeros(()) if bias is None else bias).masked_fill(hidden, -torch.inf)
+        return q, k, v, bias, lengths, mask
+
+    def softfuse(self, q, k, v, bias, lengths, _, **options):
+        return softfuse.attention(q, k, v, bias=bias, lengths=lengths, causal=self.mask == "causal", **options)
+
+    def eager(self, q, k, v, _bias, _lengths, mask):
+        return scaled_dot_product_attention(q, k, v, mask, is_causal=self.mask == "causal")
+
+    def time_peers(self, sets, _modes):
+        times = {}
+        for name, backend in BACK_ENDS.items():
+            with sdpa_kernel(backend), suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+                times[name] = self.time(self.eager, sets)  # unless it cannot serve this shape
+        return times
+
+    def check(self, result, q, k, v, bias, lengths, _, **options):
+        """Two heads of the first and last batch entry, against float64."""
+        for batch in (slice(1), slice(-1, None)):
+            *parts, own_bias = (None if tensor is None else tensor[batch, -2:] for tensor in (q, k, v, bias))
+            arguments = {"bias": own_bias, "lengths": None if lengths is None else lengths[batch]}
+            pieces = tuple(tensor[batch, -2:] for tensor in (result if isinstance(result, tuple) else [result]))
+            accuracy.check(pieces, softfuse.attention, *parts, **arguments, causal=self.mask == "causal", **options)
+
+
 def load():
     table = tomllib.loads(Path(__file__).with_name("workloads.toml").read_text(encoding="utf-8"))
-    return {entry["name"]: kind(**entry) for key, kind in [("gemm", Gemm), ("rows", Rows)] for entry in table[key]}
+    kinds = {"gemm": Gemm, "rows": Rows, "attention": Attention}
+    return {entry["name"]: kind(**entry) for key, kind in kinds.items() for entry in table[key]}

@@ -26,7 +26,9 @@ struct Arguments {
   static constexpr int kInboxTiles = 16;
   static constexpr Staging kOut{Access::kBoxes, 128, 32768};
   static constexpr Staging kBias{Access::kNone, 0, 0};
+  static constexpr NoMap bias_map = nullptr;
   static constexpr Staging kMask{Access::kNone, 0, 0};
+  static constexpr NoMap mask_map = nullptr;
 
   using Out = cutlass::half_t;
   using Bias = cutlass::half_t;

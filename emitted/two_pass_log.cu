@@ -25,8 +25,11 @@ struct Arguments {
   static constexpr bool kAKMajor = true, kBKMajor = true;
   static constexpr int kInboxTiles = 0;
   static constexpr Staging kOut{Access::kSpans, 0, 34816};
+  static constexpr NoMap out_map = nullptr;
   static constexpr Staging kBias{Access::kNone, 0, 0};
+  static constexpr NoMap bias_map = nullptr;
   static constexpr Staging kMask{Access::kNone, 0, 0};
+  static constexpr NoMap mask_map = nullptr;
 
   using Out = cutlass::half_t;
   using Bias = cutlass::half_t;

@@ -111,6 +111,6 @@ def test_what_has_no_kernel_yet():
     with pytest.raises(TypeError, match="float32"):
         softfuse.explain("matmul_softmax", a.float(), a.float())
     for op, inputs, capability, message in [("matmul_softmax", (a, a), 86, "Hopper"), ("softmax", (a,), 75, "Ampere")]:
-        lowered = lower(describe_call(op, inputs, {})[0])
+        lowered = lower(describe_call(op, inputs, {})[0], HOPPER)
         with pytest.raises(ValueError, match=message):
             choose(lowered.pieces[0].problem, replace(HOPPER, capability=capability))

@@ -114,7 +114,7 @@ def test_any_problem_gets_a_plan_that_fits(seed):
         x = rng.choice([meta(batch, m, n), meta(n, batch, m).permute(1, 2, 0)])
         calls = [("matmul_softmax", (meta(batch, m, k), meta(batch, k, n)), options), ("softmax", (x,), options)]
         for call in [*calls, ("softmax", (x, 1), {})]:
-            lowered = lower(describe_call(*call)[0])
+            lowered = lower(describe_call(*call)[0], device)
             problem = lowered.pieces[0].problem
             plan = plan_of(choose(problem, device)[0])
             values = plan.resolve(problem.values(device))

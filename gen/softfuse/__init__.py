@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from softfuse.matmul.choose import STRATEGIES
 
 if TYPE_CHECKING:
-    from softfuse.pytorch.api import explain, matmul_softmax, softmax
+    from softfuse.pytorch.api import attention, explain, matmul_softmax, softmax
 
-__all__ = ["STRATEGIES", "explain", "matmul_softmax", "softmax"]
+__all__ = ["STRATEGIES", "attention", "explain", "matmul_softmax", "softmax"]
 
 
 def __getattr__(name: str) -> Any:

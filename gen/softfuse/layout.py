@@ -6,7 +6,7 @@ from math import prod
 
 from cutlass_library import DataType
 
-from softfuse.problem import BATCH_AXES, SIZE_LIMIT, Problem, Spec, View
+from softfuse.problem import ALONG_N, BATCH_AXES, SIZE_LIMIT, Problem, Spec, View
 
 
 @dataclass(frozen=True)
@@ -32,19 +32,21 @@ class Piece:
     offsets: dict[str, int]
 
 
-def fit(spec: Spec, shape: tuple[int, ...], k: int, causal: int, tensors: dict[str, Strided]) -> list[Piece]:
+def fit(
+    spec: Spec, shape: tuple[int, ...], k: int, causal: int, tensors: dict[str, Strided], value_depth: int = 0
+) -> list[Piece]:
     """Merges neighbouring axes wherever every tensor allows it. Axes left over take a launch per index.
 
-    `shape` is the logits', with two axes or more. A GEMM's `b` has its stride along N in the place of the rows'.
+    `shape` is the logits', with two axes or more. A tensor of ALONG_N has that stride in the place of the rows'.
     """
     axes = [_Axis(size, {name: t.strides[i] for name, t in tensors.items()}) for i, size in enumerate(shape[:-1])]
-    along_n = axes[-1].strides.get("b")
-    if along_n is not None:
-        axes[-1].strides["b"] = 0
+    along_n = {name: stride for name, stride in axes[-1].strides.items() if name in ALONG_N}
+    axes[-1].strides.update(dict.fromkeys(along_n, 0))
     # The causal diagonal needs the true row. Otherwise batches that share `b` are just more rows.
-    if causal or along_n is not None:
+    if causal or along_n:
         batch, rows = _merged(axes[:-1]), axes[-1]
-        if not causal and batch and batch[-1].strides["b"] == 0 and len(both := _merged([batch[-1], rows])) == 1:
+        shared = batch and not any(batch[-1].strides[name] for name in along_n)
+        if not causal and shared and len(both := _merged([batch[-1], rows])) == 1:
             batch, rows = batch[:-1], both[0]
     else:
         *batch, rows = _merged(axes) or axes[-1:]
@@ -58,12 +60,12 @@ def fit(spec: Spec, shape: tuple[int, ...], k: int, causal: int, tensors: dict[s
         offsets, views = {}, {}
         for name, tensor in tensors.items():
             offsets[name] = sum(i * axis.strides[name] for i, axis in zip(indices, looped, strict=True))
-            row = along_n if name == "b" and along_n is not None else rows.strides[name]
+            row = along_n.get(name, rows.strides[name])
             batch_strides = tuple(axis.strides[name] for axis in batch)
             address = (tensor.address + offsets[name]) % 16
             views[name] = View(tensor.dtype, batch_strides, row, tensor.strides[-1], address)
         sizes = tuple(axis.size for axis in batch)
-        return Piece(Problem(spec, sizes, rows.size, shape[-1], k, views, causal), offsets)
+        return Piece(Problem(spec, sizes, rows.size, shape[-1], k, views, causal, value_depth), offsets)
 
     return [piece(indices) for indices in product(*(range(axis.size) for axis in looped))]
 

@@ -1,27 +1,48 @@
 """Where the operations meet the shared machinery: each has its own kind of config, rules and plan."""
 
+from softfuse.attend import choose as attention_rules
+from softfuse.attend.config import AttentionConfig
+from softfuse.attend.plan import attention_plan
+from softfuse.expr import evaluate
 from softfuse.matmul import choose as matmul_rules
 from softfuse.matmul.config import TileConfig
 from softfuse.matmul.direct import DirectConfig, direct_plan
 from softfuse.matmul.plan import tile_plan
 from softfuse.plan import Plan
-from softfuse.problem import Device, Problem
+from softfuse.problem import Device, Problem, size_of
 from softfuse.rows import choose as row_rules
 from softfuse.rows.config import RowConfig
 from softfuse.rows.plan import row_plan
+from softfuse.staging import operand_condition
 
 # How a Spec is computed: all that shapes one kernel's source.
-Config = TileConfig | DirectConfig | RowConfig
+Config = TileConfig | DirectConfig | RowConfig | AttentionConfig
 
 
 def choose(problem: Problem, device: Device, strategy: str = "auto") -> tuple[Config, str]:
     """The config for a problem, and the reason for it."""
     if problem.spec.op == "softmax":
         return row_rules.choose(problem, device)
+    if problem.spec.op == "attention":
+        return attention_rules.choose(problem, device)
     return matmul_rules.choose(problem, device, strategy)
 
 
+def reads_in_place(operand: str, problem: Problem, device: Device, strategy: str) -> bool:
+    """If not, the operand must first be copied to aligned scratch."""
+    if problem.spec.op == "attention":
+        readable = operand_condition(operand, True, size_of(problem.spec.dtype))
+        return bool(evaluate(readable.test, problem.values(device)))
+    return matmul_rules.reads_in_place(operand, problem, device, strategy)
+
+
 def plan_of(config: Config) -> Plan:
-    if isinstance(config, RowConfig):
-        return row_plan(config)
-    return direct_plan(config) if isinstance(config, DirectConfig) else tile_plan(config)
+    match config:
+        case TileConfig():
+            return tile_plan(config)
+        case DirectConfig():
+            return direct_plan(config)
+        case RowConfig():
+            return row_plan(config)
+        case AttentionConfig():
+            return attention_plan(config)

@@ -15,11 +15,20 @@ VIEW_TYPES = (DataType.f16, DataType.bf16, DataType.f32, DataType.f64, DataType.
 
 # The tensors that every operation may have, after its own inputs.
 LOGIT_TENSORS = ("bias", "mask", "lengths", "sink", "scale_tensor", "out", "lse")
+# The operands that have a row for each of the logits' columns.
+ALONG_N = ("b", "key", "value")
 VIEW_MEMBERS = ("address", "batch0", "batch1", "batch2", "row", "column", "type", "bytes")
 
 
 def size_of(dtype: DataType) -> int:
     return int(DataTypeSize[dtype]) // 8
+
+
+def width(tensor: str, n: int, k: int, value_depth: int) -> int:
+    """The number of columns in a tensor's View."""
+    if tensor in ("a", "b", "query", "key"):
+        return k
+    return value_depth if value_depth and tensor in ("value", "out") else n
 
 
 @dataclass(frozen=True)
@@ -32,19 +41,23 @@ class Spec:
     bias_dtype: DataType | None = None
     masked: bool = False
     log: bool = False
+    probs: bool = False  # attention also writes its probabilities
 
     @property
-    def matrices(self) -> dict[str, DataType]:
-        """The tensors that have an element for each logit, apart from the inputs."""
-        dtypes = {"out": self.out_dtype, "bias": self.bias_dtype, "mask": DataType.u8 if self.masked else None}
-        return {name: dtype for name, dtype in dtypes.items() if dtype is not None}
+    def sizes(self) -> dict[str, int]:
+        """The element size of each tensor that has an element for each logit, apart from the inputs."""
+        dtypes = (
+            {"probs": self.out_dtype if self.probs else None} if self.op == "attention" else {"out": self.out_dtype}
+        )
+        dtypes |= {"bias": self.bias_dtype, "mask": DataType.u8 if self.masked else None}
+        return {name: size_of(dtype) for name, dtype in dtypes.items() if dtype is not None}
 
 
 @dataclass(frozen=True)
 class View:
     """A batch of matrices. Strides are in bytes, and 0 where an axis broadcasts.
 
-    A GEMM's `b` is seen as [N, K], so that `column` runs along K in both operands. Only the last
+    A GEMM's `b` is seen as [N, K], so that `column` runs along K in every operand. Only the last
     four bits of `address` count.
     """
 
@@ -69,6 +82,13 @@ class Device:
     def architecture(self) -> str:
         return f"sm_{self.capability}{'a' if self.capability == 90 else ''}"
 
+    def require_hopper(self, op: str) -> None:
+        if self.capability != 90:
+            raise ValueError(
+                f"{op} needs a Hopper GPU (compute capability 9.0, such as an H100 or H200), "
+                f"but the tensors are on {self.name}, which has {self.capability / 10}"
+            )
+
 
 # What kernels are generated for when there is no GPU to ask.
 HOPPER = Device("NVIDIA H100 or H200", capability=90, sms=132, shared_bytes=227 * 1024, largest_cluster=16)
@@ -83,17 +103,18 @@ class Problem:
     k: int
     views: dict[str, View]
     causal: int = 0
+    value_depth: int = 0
 
     @cached_property
     def _values(self) -> dict[str, int]:
-        values = {"m": self.m, "n": self.n, "k": self.k, "causal": self.causal}
+        values = {"m": self.m, "n": self.n, "k": self.k, "causal": self.causal, "value_depth": self.value_depth}
         values |= {f"batch{axis}": size for axis, size in enumerate(self.batch)}
         values["batch"] = self.batch[0] * self.batch[1] * self.batch[2]
         values |= _ABSENT
         for name, view in self.views.items():
             values[f"{name}.present"] = 1
             strides = (*view.batch, view.row, view.column)
-            sizes = {"a": (self.m, self.k), "b": (self.n, self.k)}.get(name, (self.m, self.n))
+            sizes = self.n if name in ALONG_N else self.m, width(name, self.n, self.k, self.value_depth)
             last = sum((size - 1) * stride for size, stride in zip((*self.batch, *sizes), strides, strict=True))
             members = (view.address, *strides, VIEW_TYPES.index(view.dtype), last + size_of(view.dtype))
             values |= {f"{name}.{member}": value for member, value in zip(VIEW_MEMBERS, members, strict=True)}

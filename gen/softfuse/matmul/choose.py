@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from softfuse.expr import Expr, Values, ceil_div, evaluate, round_up
-from softfuse.matmul.config import RESIDENT_COLUMNS, STAGE_DEPTH, TILE_ROWS, Access, TileConfig
+from softfuse.matmul.config import RESIDENT_COLUMNS, STAGE_DEPTH, TileConfig
 from softfuse.matmul.direct import DIRECT_COLUMNS, DirectConfig, direct_config, direct_plan
-from softfuse.matmul.plan import access_condition, operand_condition, tile_plan
+from softfuse.matmul.plan import tile_plan
+from softfuse.plan import Plan
 from softfuse.problem import Device, Problem, size_of
+from softfuse.staging import TILE_ROWS, Access, best_access, operand_condition
 
 EXCHANGE_COLUMNS = (256, 224, 192, 160, 128)
 _MOST_HELD_STAGES = 4
@@ -36,7 +38,7 @@ class Rule:
 RULES = (
     Rule("direct", "k <= 128 and strips * tiles <= 8 * sms", "the problem is too small to fill a pipeline"),
     Rule(
-        "direct", "m <= 32 and k <= 256 and n % 8 == 0 and strips >= sms", "the matrices would leave tiles half empty"
+        "direct", "m <= 32 and k <= 256 and all_vectors and strips >= sms", "the matrices would leave tiles half empty"
     ),
     Rule("resident", "1", "a whole row fits one tile"),
     # Teams leave some SMs idle. That must cost less than a second pass, which is worth 350 steps of K.
@@ -51,27 +53,38 @@ RULES = (
 
 
 def choose(problem: Problem, device: Device, strategy: str = "auto") -> tuple[TileConfig | DirectConfig, str]:
-    if device.capability != 90:
-        raise ValueError(
-            f"matmul_softmax needs a Hopper GPU (compute capability 9.0, such as an H100 or H200), "
-            f"but the tensors are on {device.name}, which has {device.capability / 10}"
-        )
+    device.require_hopper("matmul_softmax")
     values = problem.values(device)
-    for rule in RULES if strategy == "auto" else [Rule(strategy, "1", "the caller asked for it")]:
-        config: TileConfig | DirectConfig | None
+    for rule in _rules(strategy):
         if rule.strategy == "direct":
-            plan = direct_plan(config := direct_config(problem.spec, values))
-        elif config := configure(problem, values, rule.strategy):
-            plan = tile_plan(config)
-        else:
-            continue
-        resolved = plan.resolve(values)
-        if not plan.unmet(resolved) and evaluate(rule.test, resolved):
+            if _goes_direct(problem, values, rule):
+                return direct_config(problem.spec, values), rule.reason
+        elif (config := configure(problem, values, rule.strategy)) and _holds(rule, tile_plan(config), values):
             return config, rule.reason
     raise ValueError(
         f"strategy={strategy!r} cannot serve N={problem.n} and K={problem.k}: it needs {_NEEDS[strategy]}. "
         "Use 'auto' or 'two_pass'"
     )
+
+
+def reads_in_place(tensor: str, problem: Problem, device: Device, strategy: str) -> bool:
+    """Whether an operand can be read without a copy. `direct` reads any, and the others need TMA."""
+    values = problem.values(device)
+    direct = any(_goes_direct(problem, values, rule) for rule in _rules(strategy) if rule.strategy == "direct")
+    return direct or k_major(tensor, size_of(problem.spec.dtype), values) is not None
+
+
+def _rules(strategy: str) -> tuple[Rule, ...]:
+    return RULES if strategy == "auto" else (Rule(strategy, "1", "the caller asked for it"),)
+
+
+def _holds(rule: Rule, plan: Plan, values: Values) -> bool:
+    resolved = plan.resolve(values)
+    return not plan.unmet(resolved) and bool(evaluate(rule.test, resolved))
+
+
+def _goes_direct(problem: Problem, values: Values, rule: Rule) -> bool:
+    return _holds(rule, direct_plan(direct_config(problem.spec, values)), values)
 
 
 def k_major(tensor: str, size: int, values: Values) -> bool | None:
@@ -84,7 +97,7 @@ def configure(problem: Problem, values: Values, strategy: str) -> TileConfig | N
     spec, size = problem.spec, size_of(problem.spec.dtype)
     base = TileConfig(spec, strategy, columns=0, groups=0, stages=0)
     base = replace(base, a_k_major=bool(k_major("a", size, values)), b_k_major=bool(k_major("b", size, values)))
-    staged = {name: _access(name, size_of(dtype), strategy, values) for name, dtype in spec.matrices.items()}
+    staged = {name: best_access(name, size, values, strategy == "resident") for name, size in spec.sizes.items()}
     # Where shared memory runs out, the bias and the mask are read without it.
     for accesses in (staged, dict.fromkeys(staged, Access.STRIDED) | {"out": staged["out"]}):
         for candidate in _candidates(replace(base, **accesses), values):  # type: ignore[arg-type]
@@ -92,12 +105,6 @@ def configure(problem: Problem, values: Values, strategy: str) -> TileConfig | N
             if config and not tile_plan(config).unmet(tile_plan(config).resolve(values)):
                 return config
     return None
-
-
-def _access(tensor: str, size: int, strategy: str, values: Values) -> Access:
-    dense = [Access.DENSE] * (tensor == "out" and strategy == "resident")
-    options = [Access.ONE_ROW] * (tensor != "out") + [Access.BOXES, *dense, Access.SPANS, Access.STRIDED]
-    return next(access for access in options if evaluate(access_condition(tensor, access, size).test, values))
 
 
 def _candidates(base: TileConfig, values: Values) -> Iterator[TileConfig]:
@@ -153,9 +160,7 @@ def _widths(base: TileConfig, values: Values) -> list[int]:
     if base.strategy == "two_pass":
         return sorted((256, 128), key=cost)
     # A waiting tile of float32 takes as many registers as the accumulator. A bias takes a few too.
-    widest = (
-        160 if size_of(base.spec.out_dtype) == 4 else 224 if len(base.spec.matrices) > 1 and base.held_stages else 256
-    )
+    widest = 160 if size_of(base.spec.out_dtype) == 4 else 224 if len(base.spec.sizes) > 1 and base.held_stages else 256
     if base.held_stages == 1 and n <= 1024 and n % 8 == 0:
         widest = 128  # room for a third warpgroup, which wins while the teams are small
     return sorted((c for c in EXCHANGE_COLUMNS if c <= widest and ceil_div(n, c) <= clusters), key=cost)

@@ -1,42 +1,18 @@
 """How a GEMM + softmax kernel is built: its tile, its ring of stages and its shared memory."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from functools import cached_property
-from math import gcd
 from typing import ClassVar
 
 from softfuse.expr import round_up
 from softfuse.problem import STATS_BYTES, Spec, size_of
+from softfuse.staging import STRIP_ROWS, TILE_ROWS, Access, Staging
 
-TILE_ROWS, STRIP_ROWS, STAGE_DEPTH = 64, 16, 64
+STAGE_DEPTH = 64
 _SIGNAL_BYTES = 2048  # room for a block's barriers and handovers
 
 # A short list keeps the number of kernels down.
 RESIDENT_COLUMNS = (16, 32, 48, 64, 80, 96, 128, 160, 200, 256)
-
-
-class Access(StrEnum):
-    """How the output, the bias or the mask moves between shared and global memory. Fastest first."""
-
-    NONE = "none"
-    ONE_ROW = "one_row"  # every row is the same: one bulk copy
-    BOXES = "boxes"  # rows aligned to 16 bytes: TMA
-    DENSE = "dense"  # a tile of whole rows without gaps: one bulk copy
-    SPANS = "spans"  # contiguous rows at any alignment: row by row
-    STRIDED = "strided"  # anything else: element by element
-
-
-def box_rows(tensor: str) -> int:
-    """The output moves by tiles, and a bias or a mask by a warp's strip."""
-    return TILE_ROWS if tensor == "out" else STRIP_ROWS
-
-
-@dataclass(frozen=True)
-class Staging:
-    access: Access
-    box_bytes: int = 0
-    buffer_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -93,22 +69,12 @@ class TileConfig:
 
     @cached_property
     def stagings(self) -> dict[str, Staging]:
-        return {name: self._staging(name) for name in ("out", "bias", "mask")}
-
-    def _staging(self, tensor: str) -> Staging:
-        access = getattr(self, tensor)
-        if access == Access.NONE or (access == Access.STRIDED and tensor != "out"):
-            return Staging(access)
-        row_bytes = self.columns * size_of(self.spec.matrices[tensor])
-        if access == Access.DENSE:
-            return Staging(access, 0, row_bytes * TILE_ROWS + 16)
-        if access == Access.SPANS and tensor == "out":
-            return Staging(access, 0, (row_bytes + 32) * TILE_ROWS)
-        if access != Access.BOXES and tensor != "out":
-            return Staging(access, 0, (round_up(row_bytes, 16) + 16) * (STRIP_ROWS if access == Access.SPANS else 1))
-        # A box may overhang the tile only where no other tile lies.
-        box_bytes = 128 if self.strategy == "resident" and row_bytes > 64 else gcd(row_bytes, 128)
-        return Staging(access, box_bytes, round_up(row_bytes, box_bytes) * box_rows(tensor))
+        """The output moves by tiles, and a bias or a mask by a warp's strip."""
+        sizes, alone = self.spec.sizes, self.strategy == "resident"
+        return {
+            name: Staging(name, getattr(self, name), sizes.get(name, 0), self.columns, rows, alone)
+            for name, rows in {"out": TILE_ROWS, "bias": STRIP_ROWS, "mask": STRIP_ROWS}.items()
+        }
 
     @property
     def stage_bytes(self) -> int:
@@ -133,4 +99,4 @@ class TileConfig:
             parts.append(f"B held for K <= {self.held_stages * STAGE_DEPTH}")
         if self.cluster > 1:
             parts.append(f"clusters of {self.cluster}")
-        return ", ".join(parts + [f"{name} as {getattr(self, name)}" for name in self.spec.matrices])
+        return ", ".join(parts + [f"{name} as {getattr(self, name)}" for name in self.spec.sizes])

@@ -7,9 +7,9 @@ from typing import ClassVar
 from cutlass_library import DataTypeNames
 
 from softfuse.expr import Expr, Values, evaluate
-from softfuse.matmul.config import STRIP_ROWS
 from softfuse.plan import NO_ROW_ARGUMENTS, Condition, Launch, Plan, aligned, common_fields, divisors, integers
 from softfuse.problem import STATS_BYTES, Spec, size_of
+from softfuse.staging import STRIP_ROWS
 
 _WARP_COLUMNS, _MOST_WARPS = 32, 16
 DIRECT_COLUMNS = _WARP_COLUMNS * _MOST_WARPS
@@ -58,6 +58,7 @@ def direct_plan(config: DirectConfig) -> Plan:
         "strips": "batch * strips_per_batch",
         # Strips share a block only once every SM has several.
         "block_strips": "max(1, min(4 // tiles, strips // (4 * sms)))",
+        "all_vectors": str(int(config.whole_operands and config.whole)),
         "warps": "block_strips * tiles",
     }
     operands, out = _whole_vectors(config.spec)

@@ -5,8 +5,9 @@ import re
 import cutlass_library as cl
 from cutlass_library.gemm_operation import EmitGemmUniversal3xInstance, GemmOperation
 
-from softfuse.matmul.config import STAGE_DEPTH, TILE_ROWS, TileConfig
+from softfuse.matmul.config import STAGE_DEPTH, TileConfig
 from softfuse.problem import size_of
+from softfuse.staging import TILE_ROWS
 
 # Other widths of WGMMA are in a large header that only their kernels include.
 STANDARD_COLUMNS = (16, 32, 64, 96, 128, 192, 256)

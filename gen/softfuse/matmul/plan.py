@@ -4,44 +4,13 @@ from functools import cache
 from math import gcd
 
 from softfuse.expr import Expr
-from softfuse.matmul.config import STAGE_DEPTH, TILE_ROWS, Access, TileConfig, box_rows
-from softfuse.plan import (
-    Condition,
-    Field,
-    Launch,
-    Plan,
-    TensorMap,
-    aligned,
-    common_fields,
-    divisors,
-    integers,
-)
+from softfuse.matmul.config import STAGE_DEPTH, TileConfig
+from softfuse.plan import Condition, Field, Launch, Plan, TensorMap, common_fields, divisors, integers
 from softfuse.problem import STATS_BYTES, size_of
+from softfuse.staging import TILE_ROWS, Access, operand_condition, tensor_map
 
 NORMALIZE_WARPS = 4
 _MAILBOX_SLOTS = 4
-
-
-def operand_condition(tensor: str, k_major: bool, size: int) -> Condition:
-    """When TMA can read an operand where it lies."""
-    rows = "m" if tensor == "a" else "n"
-    inner, outer, outer_size = ("column", "row", rows) if k_major else ("row", "column", "k")
-    test = f"{tensor}.{inner} == {size} and {aligned(tensor, [outer])} and ({tensor}.{outer} > 0 or {outer_size} == 1)"
-    return Condition(test, f"{tensor} contiguous along {'K' if k_major else rows.upper()} and aligned to 16 bytes")
-
-
-def access_condition(tensor: str, access: Access, size: int) -> Condition:
-    contiguous = f"{tensor}.column == {size}"
-    if access == Access.ONE_ROW:
-        return Condition(f"{contiguous} and {tensor}.row == 0", f"one contiguous row of {tensor}")
-    if access == Access.DENSE:
-        return Condition(f"{contiguous} and ({tensor}.row == n * {size} or m == 1)", f"dense rows of {tensor}")
-    if access == Access.BOXES:
-        # A TMA store clips at 16 bytes, not at the element.
-        ends_aligned = f" and n * {size} % 16 == 0" if tensor == "out" else ""
-        test = f"{contiguous} and {aligned(tensor, ['row'])} and ({tensor}.row > 0 or m == 1){ends_aligned}"
-        return Condition(test, f"rows of {tensor} aligned to 16 bytes")
-    return Condition(contiguous if access == Access.SPANS else "1", f"contiguous rows of {tensor}")
 
 
 @cache
@@ -83,7 +52,7 @@ def tile_plan(config: TileConfig) -> Plan:
     conditions = [
         operand_condition("a", config.a_k_major, size_of(spec.dtype)),
         operand_condition("b", config.b_k_major, size_of(spec.dtype)),
-        *(access_condition(name, getattr(config, name), size_of(dtype)) for name, dtype in spec.matrices.items()),
+        *(condition for staging in config.stagings.values() for condition in staging.conditions),
         Condition(f"{config.shared_bytes} <= shared_bytes", f"{config.shared_bytes} bytes of shared memory"),
         *_size_conditions(config),
     ]
@@ -146,23 +115,11 @@ def _tensor_maps(config: TileConfig) -> tuple[TensorMap, ...]:
 
     def operand(tensor: str, rows: Expr, k_major: bool, tile: int, shares: int) -> TensorMap:
         if k_major:
-            return _tensor_map(tensor, size, ("k", rows), "row", (STAGE_DEPTH, tile // shares))
-        return _tensor_map(tensor, size, (rows, "k"), "column", (gcd(tile, 128 // size), STAGE_DEPTH // shares))
+            return tensor_map(tensor, size, ("k", rows), "row", (STAGE_DEPTH, tile // shares))
+        return tensor_map(tensor, size, (rows, "k"), "column", (gcd(tile, 128 // size), STAGE_DEPTH // shares))
 
     maps = [
         operand("a", "m", config.a_k_major, TILE_ROWS, 1),
         operand("b", "n", config.b_k_major, config.columns, config.cluster),
     ]
-    for name, staging in config.stagings.items():
-        if staging.access == Access.BOXES:
-            element = size_of(config.spec.matrices[name])
-            maps.append(_tensor_map(name, element, ("n", "m"), "row", (staging.box_bytes // element, box_rows(name))))
-    return tuple(maps)
-
-
-def _tensor_map(tensor: str, size: int, matrix: tuple[Expr, Expr], stride: str, box: tuple[int, int]) -> TensorMap:
-    """TMA takes no stride of 0, so an axis that broadcasts becomes one of size 1."""
-    axes = ("batch2", "batch1", "batch0")
-    sizes = (*matrix, *(f"{axis} if {tensor}.{axis} else 1" for axis in axes))
-    strides = tuple(f"max({tensor}.{member}, 16)" for member in (stride, *axes))
-    return TensorMap(tensor, size, sizes, strides, (*box, 1, 1, 1))
+    return (*maps, *(each for staging in config.stagings.values() for each in staging.maps))

@@ -9,18 +9,21 @@ from torch import Tensor
 
 from softfuse.pytorch import reference
 from softfuse.pytorch.api import describe_call
-from softfuse.pytorch.request import Request
+from softfuse.pytorch.request import INPUTS, Request, Result
 
 
-def check(result: Tensor | tuple[Tensor, Tensor], op: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
+def check(result: Result, op: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
     """Raises AssertionError unless `result` is right for op(*args, **kwargs).
 
     Returns the worst error as a share of its bound.
     """
     request, scale, bias_scale = describe_call(op, args, kwargs)
-    out, lse = result if isinstance(result, tuple) else (result, None)
-    if (out.shape, out.dtype, lse is not None) != (request.shape, request.out_dtype, request.return_lse):
-        raise AssertionError(f"expected {request.out_dtype} {list(request.shape)}, got {out.dtype} {list(out.shape)}")
+    results = result if isinstance(result, tuple) else (result,)
+    wanted = {"out": request.fresh_out("meta")} | request.results()
+    kinds = [[(tensor.dtype, list(tensor.shape)) for tensor in tensors] for tensors in (wanted.values(), results)]
+    if kinds[0] != kinds[1]:
+        raise AssertionError(f"expected {kinds[0]}, got {kinds[1]}")
+    got = dict(zip(wanted, results, strict=True))
 
     logits = reference.logits(request, scale, bias_scale, torch.float64)
     expected, expected_lse = reference.normalize(request, logits)
@@ -32,31 +35,51 @@ def check(result: Tensor | tuple[Tensor, Tensor], op: Callable[..., Any], *args:
         sink_error = (sink - expected_lse[..., None]).exp() * (2e-5 + 2**-21 * sink.abs())
         row_error = row_error + sink_error.nan_to_num(0)
 
+    shares = []
+    if request.op == "attention":
+        shares.append(_check_mixed(got.pop("out"), expected, request, scale, bias_scale))
+    if "lse" in got:
+        lse, expected_lse = (t.masked_fill(t == torch.inf, torch.nan) for t in (got.pop("lse"), expected_lse))
+        lse_bound = 2**-22 * expected_lse.abs() + row_error.reshape(lse.shape)
+        shares.append(_compare("logsumexp", lse, expected_lse, lse_bound))
+    shares += [_check_softmax(out, expected, logits, error + row_error, request.log) for out in got.values()]
+    return max(shares)
+
+
+def _check_softmax(out: Tensor, expected: Tensor, logits: Tensor, error: Tensor, log: bool) -> float:
     limits = torch.finfo(out.dtype)
-    if request.log:
-        bound = 1.5 * limits.eps * expected.abs() + error + row_error
+    if log:
+        bound = 1.5 * limits.eps * expected.abs() + error
         expected = expected.masked_fill((expected - bound < limits.min) & (out == -torch.inf), -torch.inf)
     else:
         tiny = 1.2e-7 if out.dtype == torch.float16 else 1e-37
-        bound = ((1.5 * limits.eps + (error + row_error).expm1()) * expected).masked_fill(expected == 0, 0) + tiny
+        bound = ((1.5 * limits.eps + error.expm1()) * expected).masked_fill(expected == 0, 0) + tiny
         bound = bound.masked_fill(logits == -torch.inf, 0)
     # Where a row is NaN, its hidden positions may be either NaN or what they would have been.
-    spared = expected.isnan() & (logits == -torch.inf) & (out == (-torch.inf if request.log else 0))
-    worst = _compare("result", out.masked_fill(spared, torch.nan), expected, bound)
-    if lse is not None:
-        if (lse.shape, lse.dtype) != (request.lse_shape, torch.float32):
-            raise AssertionError(f"the logsumexp is {lse.dtype} {list(lse.shape)}")
-        lse, expected_lse = (t.masked_fill(t == torch.inf, torch.nan) for t in (lse, expected_lse))
-        lse_bound = 2**-22 * expected_lse.abs() + row_error.reshape(lse.shape)
-        worst = max(worst, _compare("logsumexp", lse, expected_lse, lse_bound))
-    return worst
+    spared = expected.isnan() & (logits == -torch.inf) & (out == (-torch.inf if log else 0))
+    return _compare("result", out.masked_fill(spared, torch.nan), expected, bound)
+
+
+def _check_mixed(out: Tensor, probabilities: Tensor, request: Request, scale: float, bias_scale: float) -> float:
+    """Attention's output, beside unfused PyTorch in the same dtype. Where that overflows, it sets no allowance."""
+    expected = reference.mix(request, probabilities)
+    unfused_logits = reference.logits(request, scale, bias_scale, out.dtype)
+    unfused = reference.mix(request, reference.normalize(request, unfused_logits)[0])
+
+    def largest(tensor: Tensor) -> Tensor:
+        return tensor.abs().nan_to_num(0, 0).max() if tensor.numel() else tensor.new_zeros(())
+
+    limits = torch.finfo(out.dtype)
+    bound = 2 * largest(unfused - expected) + limits.eps * largest(expected).clamp(min=limits.smallest_normal)
+    return _compare("output", out, expected, bound.expand(out.shape))
 
 
 def _logit_error(request: Request, scale: float, bias_scale: float) -> Tensor:
-    terms = ("a", "b", "x", "bias", "scale_tensor")
+    inputs = INPUTS[request.op]
+    terms = (*inputs, "bias", "scale_tensor")
     magnitudes = {name: tensor.abs() for name, tensor in request.tensors.items() if name in terms}
     plain = replace(request, tensors=magnitudes, causal=False)
-    k = magnitudes["a"].shape[-1] if "a" in magnitudes else 0
+    k = 0 if request.op == "softmax" else magnitudes[inputs[0]].shape[-1]
     return 2e-5 + 2**-23 * (4 + k / 16) * reference.logits(plain, abs(scale), abs(bias_scale), torch.float64)
 
 

@@ -18,9 +18,7 @@ from softfuse.problem import HOPPER
 from softfuse.pytorch import overlap, reference
 from softfuse.pytorch.call import GpuCall
 from softfuse.pytorch.lower import lower
-from softfuse.pytorch.request import INPUTS, Request, check, label
-
-Result = Tensor | tuple[Tensor, Tensor]
+from softfuse.pytorch.request import INPUTS, Request, Result, check, label
 
 _FLOAT32_MAX, _FLOAT32_LEAST = torch.finfo(torch.float32).max, 2.0**-149
 _MOST_CALLS = 4096
@@ -78,6 +76,31 @@ def softmax(
     return _run("softmax", (x,), logit_arguments, (dim, causal, log, return_lse, out_dtype))
 
 
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | Tensor | None = None,
+    bias: Tensor | None = None,
+    bias_scale: float = 1.0,
+    mask: Tensor | None = None,
+    lengths: Tensor | None = None,
+    causal: bool | str = False,
+    sink: Tensor | None = None,
+    score_mod: None = None,
+    return_lse: bool = False,
+    return_probs: bool = False,
+    out: Tensor | None = None,
+) -> Result:
+    """softmax(scale * (q @ k.mT) + bias_scale * bias) @ v, for q, k and v of [batch, heads, length, depth].
+
+    `scale` defaults to 1 / sqrt(depth). docs/api.md describes every argument.
+    """
+    logit_arguments = scale, bias, bias_scale, mask, lengths, sink, score_mod, out
+    return _run("attention", (q, k, v), logit_arguments, (return_probs, causal, False, return_lse, None))
+
+
 def _run(op: str, inputs: tuple[Any, ...], logit_arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Result:
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_run)(op, inputs, logit_arguments, options)  # type: ignore[no-any-return]
@@ -119,6 +142,10 @@ def _gather(
     if score_mod is not None:
         raise ValueError(f"score_mod={score_mod!r} is not supported yet. Pass an additive term as bias")
     scale_tensor = None
+    if scale is None and op == "attention":
+        # Whatever is wrong with a `q` that has no depth is reported with the other checks.
+        shape = getattr(inputs[0], "shape", None)
+        scale = shape[-1] ** -0.5 if shape and shape[-1] else 1.0
     if type(scale) is not float or not abs(scale) <= _FLOAT32_MAX:
         scale_tensor, scale = (scale, 1.0) if isinstance(scale, Tensor) else (None, _number("scale", scale))
     if type(bias_scale) is not float or bias_scale != 1.0:
@@ -166,12 +193,12 @@ def _checked(op: str, given: tuple[Any, ...], options: tuple[Any, ...]) -> Reque
 
 
 def _launches(request: Request) -> bool:
-    return request.device.type == "cuda" and 0 not in request.shape
+    return request.device.type == "cuda" and not request.empty
 
 
 def describe_call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Request, float, float]:
     """The request that op(*args, **kwargs) makes, with its scale and bias_scale."""
-    functions: dict[str, Callable[..., Result]] = {"matmul_softmax": matmul_softmax, "softmax": softmax}
+    functions: dict[str, Callable[..., Result]] = {f.__name__: f for f in (matmul_softmax, softmax, attention)}
     name = next((name for name, function in functions.items() if op is function or op == name), None)
     if name is None:
         raise ValueError(f"op must be one of softfuse's {list(functions)}, or its name, not {op!r}")
@@ -179,10 +206,11 @@ def describe_call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
     bound.apply_defaults()
 
     def pick(*names: str) -> tuple[Any, ...]:
-        return tuple(bound.arguments[argument] for argument in names)
+        return tuple(({"log": False, "out_dtype": None} | bound.arguments)[label(argument)] for argument in names)
 
     logit_arguments = pick("scale", "bias", "bias_scale", "mask", "lengths", "sink", "score_mod", "out")
-    options = pick("dim" if name == "softmax" else "strategy", "causal", "log", "return_lse", "out_dtype")
+    selector = {"matmul_softmax": "strategy", "softmax": "dim", "attention": "return_probs"}[name]
+    options = pick(selector, "causal", "log", "return_lse", "out_dtype")
     given, options, (scale, bias_scale) = _gather(name, pick(*INPUTS[name]), logit_arguments, options)
     return check(name, given, options), scale, bias_scale
 
@@ -213,13 +241,13 @@ def explain(op: Callable[..., Result] | str, *args: Any, **kwargs: Any) -> Expla
     request, _, _ = describe_call(op, args, kwargs)
     if request.device.type not in ("cuda", "meta"):
         return Explanation("pytorch", f"tensors on {request.device} run the plain PyTorch definition")
-    if 0 in request.shape:
+    if request.empty:
         return Explanation("none", "the result is empty")
     device = HOPPER if request.device.type == "meta" else driver.gpu(request.device.index).device
-    lowered = lower(request)
+    lowered = lower(request, device)
     problem = lowered.pieces[0].problem
     config, reason = choose(problem, device, request.strategy)
     plan = plan_of(config)
     workspace = evaluate(plan.workspace_bytes, plan.resolve(problem.values(device)))
     launches = len(plan.launches) * len(lowered.pieces)
-    return Explanation(config.strategy, reason, config, launches, workspace, lowered.copied)
+    return Explanation(config.strategy, reason, config, launches, workspace, tuple(map(label, lowered.copied)))

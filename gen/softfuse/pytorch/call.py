@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from softfuse import driver
 from softfuse.launch import bind
 from softfuse.pytorch import overlap
 from softfuse.pytorch.lower import aligned_copy, lower
-from softfuse.pytorch.request import INPUTS, OPTIONAL, Request
+from softfuse.pytorch.request import INPUTS, OPTIONAL, Request, Result
 
 # torch.cuda.current_stream() builds an object, which costs as much as the launch.
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -17,16 +16,14 @@ _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 class GpuCall:
     def __init__(self, request: Request) -> None:
-        lowered, self._device = lower(request), request.device
-        self._ordinal = request.device.index
-        self._shape, self._dtype = request.shape, request.out_dtype
-        self._lse_shape = request.lse_shape if request.return_lse else None
+        self._device, self._ordinal = request.device, request.device.index
+        gpu = driver.gpu(self._ordinal)
+        lowered, results = lower(request, gpu.device), request.results()
+        self._results = [(tuple(result.shape), result.stride(), result.dtype) for result in results.values()]
 
         # A call's values come in this order: the scalars, the given tensors, the ones allocated here.
-        names = list(request.tensors)
-        allocated = ["out"] * ("out" not in names) + ["lse"] * request.return_lse + ["workspace"]
+        names, allocated = list(request.tensors), [*results, "workspace"]
         variables = ["scale", "bias_scale", *(f"{name}.address" for name in names + allocated)]
-        gpu = driver.gpu(self._ordinal)
         launchers: dict[str, Any] = {}
         self._launches = []
         for piece in lowered.pieces:
@@ -41,20 +38,16 @@ class GpuCall:
         self._copied = [(name, places[name]) for name in lowered.copied]
         self._extents = [(name, places[name], overlap.extent(request.tensors[name])) for name in names]
 
-    def __call__(self, given: tuple[Any, ...], values: list[float]) -> Tensor | tuple[Tensor, Tensor]:
+    def __call__(self, given: tuple[Any, ...], values: list[float]) -> Result:
         """`values` is the two scalars, then the address of each tensor in `given`."""
-        out = given[-1]
-        if out is None:
-            out = torch.empty(self._shape, dtype=self._dtype, device=self._device)
-            values.append(out.data_ptr())
-        else:
+        results = []
+        if (out := given[-1]) is not None:
             self._check_overlap(given, values)
             torch.autograd.graph.increment_version(out)
-        result = out
-        if self._lse_shape is not None:
-            lse = torch.empty(self._lse_shape, dtype=torch.float32, device=self._device)
-            values.append(lse.data_ptr())
-            result = out, lse
+            results.append(out)
+        for shape, strides, dtype in self._results:
+            results.append(result := torch.empty_strided(shape, strides, dtype=dtype, device=self._device))
+            values.append(result.data_ptr())
         # Scratch may be freed on return: the allocator gives it only to later work on this stream.
         if self._workspace_bytes:
             workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
@@ -69,7 +62,7 @@ class GpuCall:
         stream = _current_stream(self._ordinal)  # type: ignore[misc]
         for launch, offsets in self._launches:
             launch([sum(pair) for pair in zip(values, offsets, strict=True)] if offsets else values, stream)
-        return result  # type: ignore[no-any-return]
+        return tuple(results) if len(results) > 1 else results[0]
 
     def _check_overlap(self, given: tuple[Any, ...], values: list[float]) -> None:
         out_start, out_end = values[-1], values[-1] + self._extents[-1][2]

@@ -1,7 +1,6 @@
 """Turns a checked request into the generator's problems."""
 
 from dataclasses import dataclass
-from math import prod
 
 import torch
 from cutlass_library import DataType
@@ -9,9 +8,9 @@ from torch import Tensor
 
 from softfuse.expr import round_up
 from softfuse.layout import Piece, Strided, fit
-from softfuse.matmul import choose as matmul_rules
-from softfuse.problem import CAUSAL_CODES, HOPPER, Spec
-from softfuse.pytorch.request import INPUTS, Request
+from softfuse.operations import reads_in_place
+from softfuse.problem import CAUSAL_CODES, Device, Spec, width
+from softfuse.pytorch.request import INPUTS, Request, label
 
 _DATA_TYPES = {
     torch.float16: DataType.f16,
@@ -30,19 +29,21 @@ class Lowered:
     copied: tuple[str, ...]  # the operands that go through `aligned_copy` first
 
 
-def lower(request: Request) -> Lowered:
-    """For a request whose result has elements."""
+def lower(request: Request, device: Device) -> Lowered:
+    """For a request whose results have elements."""
+    pieces = _pieces(request, request.tensors)
     if request.op == "softmax":
-        return Lowered(_pieces(request, request.tensors), ())
-    if request.tensors["a"].dtype == torch.float32:
-        raise TypeError("a and b are torch.float32, which has no GPU kernel yet. Cast them to float16 or bfloat16")
+        return Lowered(pieces, ())
+    operands = INPUTS[request.op]
+    if request.tensors[operands[0]].dtype == torch.float32:
+        names = " and ".join(map(label, operands))
+        raise TypeError(f"{names} are torch.float32, which has no GPU kernel yet. Cast them to float16 or bfloat16")
 
     def unreadable(name: str) -> bool:
-        layouts = (matmul_rules.k_major(name, 2, piece.problem.values(HOPPER)) for piece in pieces)
-        return request.tensors["a"].shape[-1] == 0 or None in layouts
+        readable = (reads_in_place(name, piece.problem, device, request.strategy) for piece in pieces)
+        return request.tensors[name].numel() == 0 or not all(readable)
 
-    pieces = _pieces(request, request.tensors)
-    copied = tuple(filter(unreadable, ("a", "b")))
+    copied = tuple(filter(unreadable, operands))
     if copied:
         scratch = {name: _aligned_like(name, request.tensors[name], torch.device("meta")) for name in copied}
         pieces = _pieces(request, request.tensors | scratch)
@@ -58,51 +59,52 @@ def aligned_copy(name: str, operand: Tensor) -> Tensor:
 
 
 def _aligned_like(name: str, operand: Tensor, device: torch.device) -> Tensor:
-    """Keeps the operand's contiguous axis, and holds a broadcast batch once."""
+    """Holds a broadcast batch once. A GEMM's operand keeps its contiguous axis."""
     batch = [size if stride else 1 for size, stride in zip(operand.shape[:-2], operand.stride(), strict=False)]
     rows, columns = (max(1, size) for size in operand.shape[-2:])
     by_columns = operand.stride(-2) < operand.stride(-1) if min(rows, columns) > 1 else name == "b"
+    by_columns &= name in ("a", "b")
     outer, inner = (columns, rows) if by_columns else (rows, columns)
     padded = torch.empty((*batch, outer, round_up(inner, 8)), dtype=operand.dtype, device=device)[..., :inner]
     return padded.mT if by_columns else padded
 
 
 def _pieces(request: Request, tensors: dict[str, Tensor]) -> list[Piece]:
+    tensors = tensors | request.results()
+    if "lse" in tensors:
+        tensors["lse"] = tensors["lse"].unsqueeze(request.dim)
+    if "b" in tensors:
+        tensors["b"] = tensors["b"].mT
+    shape, dim = (1,) * (2 - len(request.shape)) + request.shape, request.dim - max(1, len(request.shape))
+    if request.op == "attention":
+        shape, tensors = _split_heads(shape, tensors, request.tensors["key"].shape[1])
     # The softmax's axis goes last, and there is always an axis of rows.
-    rank = max(2, len(request.shape))
-    shape = (1,) * (rank - len(request.shape)) + request.shape
-    dim = request.dim + rank - max(1, len(request.shape))
-    order = [axis for axis in range(rank) if axis != dim] + [dim]
+    order = [axis for axis in range(-len(shape), 0) if axis != dim] + [dim]
+    first = tensors[INPUTS[request.op][0]]
+    k = 0 if request.op == "softmax" else max(1, first.shape[-1])
+    value_depth = tensors["value"].shape[-1] if "value" in tensors else 0
 
     def strided(name: str, tensor: Tensor) -> Strided:
         size = tensor.element_size()
-        strides = [0] * (rank - tensor.dim())
+        strides = [0] * (len(shape) - tensor.dim())
         strides += [size * stride * (count > 1) for count, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-        if name == "b":
-            strides[-2:] = strides[-1], strides[-2]
-        columns = k if name in ("a", "b") else shape[dim]
-        return _in_order(tensor.dtype, strides, order, tensor.data_ptr(), columns)
+        if width(name, shape[dim], k, value_depth) == 1:
+            strides[dim] = size  # a single column is contiguous
+        return Strided(_DATA_TYPES[tensor.dtype], tuple(strides[axis] for axis in order), tensor.data_ptr())
 
-    def fresh(dtype: torch.dtype, sizes: tuple[int, ...]) -> Strided:
-        strides = [dtype.itemsize * prod(sizes[axis + 1 :]) * (sizes[axis] > 1) for axis in range(rank)]
-        return _in_order(dtype, strides, order, 0, shape[dim])
-
-    k = tensors["a"].shape[-1] if "a" in tensors else 0
     views = {name: strided(name, tensor) for name, tensor in tensors.items()}
-    if "a" in tensors:
-        k = max(1, k)
-    if "out" not in views:
-        views["out"] = fresh(request.out_dtype, shape)
-    if request.return_lse:
-        views["lse"] = fresh(torch.float32, (*shape[:dim], 1, *shape[dim + 1 :]))
-    bias_dtype = views["bias"].dtype if "bias" in views else None
-    dtype = views[INPUTS[request.op][0]].dtype
-    spec = Spec(request.op, dtype, views["out"].dtype, bias_dtype, "mask" in views, request.log)
-    return fit(spec, tuple(shape[axis] for axis in order), k, CAUSAL_CODES[request.causal], views)
+    dtypes = _DATA_TYPES[first.dtype], views["out"].dtype, views["bias"].dtype if "bias" in views else None
+    spec = Spec(request.op, *dtypes, "mask" in views, request.log, request.return_probs)
+    return fit(spec, tuple(shape[axis] for axis in order), k, CAUSAL_CODES[request.causal], views, value_depth)
 
 
-def _in_order(dtype: torch.dtype, strides: list[int], order: list[int], address: int, columns: int) -> Strided:
-    ordered = [strides[axis] for axis in order]
-    if columns <= 1:
-        ordered[-1] = dtype.itemsize  # a single column is contiguous
-    return Strided(_DATA_TYPES[dtype], tuple(ordered), address)
+def _split_heads(
+    shape: tuple[int, ...], tensors: dict[str, Tensor], key_heads: int
+) -> tuple[tuple[int, ...], dict[str, Tensor]]:
+    """Makes two axes of the heads. Keys and values broadcast along the second, which is their group of queries."""
+
+    def split(tensor: Tensor) -> Tensor:
+        return tensor.unflatten(-3, (min(key_heads, tensor.shape[-3]), -1)) if tensor.dim() > 2 else tensor
+
+    split_shape = (shape[0], key_heads, shape[1] // key_heads, *shape[2:])
+    return split_shape, {name: split(tensor) for name, tensor in tensors.items()}

@@ -3,18 +3,39 @@
 import torch
 from torch import Tensor
 
-from softfuse.pytorch.request import Request
+from softfuse.pytorch.request import Request, Result
 
 
 def logits(request: Request, scale: float, bias_scale: float, dtype: torch.dtype) -> Tensor:
     """With -inf at hidden positions."""
     tensors = request.tensors
-    scores = tensors["x"].to(dtype) if "x" in tensors else tensors["a"].to(dtype) @ tensors["b"].to(dtype)
-    result = scores * (tensors["scale_tensor"].to(dtype) if "scale_tensor" in tensors else scale)
+    result = _scores(request, dtype) * (tensors["scale_tensor"].to(dtype) if "scale_tensor" in tensors else scale)
     if "bias" in tensors:
         result = result + bias_scale * tensors["bias"].to(dtype)
     shown = visible(request)
     return result if shown is None else result.where(shown, -torch.inf)
+
+
+def _scores(request: Request, dtype: torch.dtype) -> Tensor:
+    tensors = request.tensors
+    if request.op == "softmax":
+        return tensors["x"].to(dtype)
+    a, b = (tensors["a"], tensors["b"]) if "a" in tensors else (tensors["query"], _for_each_head(request, "key").mT)
+    return (a.to(dtype) @ b.to(dtype)).expand(request.shape)
+
+
+def _for_each_head(request: Request, name: str) -> Tensor:
+    grouped = request.tensors[name]
+    return grouped.repeat_interleave(request.shape[1] // max(1, grouped.shape[1]), 1)
+
+
+def mix(request: Request, probabilities: Tensor) -> Tensor:
+    """Attention's output. Values past a head's largest length count as zeros, whatever they hold."""
+    values = _for_each_head(request, "value").to(probabilities.dtype)
+    if "lengths" in request.tensors and not request.empty:
+        longest = request.tensors["lengths"].amax(-2, keepdim=True)
+        values = values.where(torch.arange(request.shape[-1], device=request.device)[:, None] < longest, 0)
+    return probabilities @ values
 
 
 def visible(request: Request) -> Tensor | None:
@@ -45,9 +66,10 @@ def normalize(request: Request, logits: Tensor) -> tuple[Tensor, Tensor]:
     return result.reshape(request.shape), lse.reshape(request.lse_shape)
 
 
-def run(request: Request, scale: float, bias_scale: float) -> Tensor | tuple[Tensor, Tensor]:
+def run(request: Request, scale: float, bias_scale: float) -> Result:
     with torch.autocast("cpu", enabled=False):
-        result, lse = normalize(request, logits(request, scale, bias_scale, torch.float32))
-    out = request.tensors.get("out")
-    out = result.to(request.out_dtype).contiguous() if out is None else out.copy_(result)
-    return (out, lse) if request.return_lse else out
+        probabilities, lse = normalize(request, logits(request, scale, bias_scale, torch.float32))
+        result = mix(request, probabilities) if request.op == "attention" else probabilities
+    out = request.tensors["out"] if "out" in request.tensors else request.fresh_out(request.device)
+    extras = [lse] * request.return_lse + ([probabilities.to(request.out_dtype)] if request.return_probs else [])
+    return (out.copy_(result), *extras) if extras else out.copy_(result)

@@ -6,17 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse.attend.choose import DEPTHS
 from softfuse.matmul.choose import STRATEGIES
 from softfuse.problem import CAUSAL_CODES, SIZE_LIMIT
 
+Result = Tensor | tuple[Tensor, ...]
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-INPUTS = {"matmul_softmax": ("a", "b"), "softmax": ("x",)}
+INPUTS = {"matmul_softmax": ("a", "b"), "softmax": ("x",), "attention": ("query", "key", "value")}
 OPTIONAL = ("bias", "mask", "lengths", "sink", "scale_tensor", "out")
 
 
 @dataclass(frozen=True)
 class Request:
-    """`tensors` has the arguments that were given. All but `a` and `b` broadcast to `shape`."""
+    """`tensors` has the arguments that were given. `shape` is the logits'."""
 
     op: str
     tensors: dict[str, Tensor]
@@ -28,14 +31,38 @@ class Request:
     return_lse: bool
     out_dtype: torch.dtype
     device: torch.device
+    return_probs: bool = False
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-1], self.tensors["value"].shape[-1]) if self.op == "attention" else self.shape
+
+    @property
+    def empty(self) -> bool:
+        return 0 in self.shape + self.out_shape
 
     @property
     def lse_shape(self) -> tuple[int, ...]:
         return self.shape[: self.dim] + self.shape[self.dim + 1 :]
 
+    def results(self) -> dict[str, Tensor]:
+        """The results that the call allocates, in the order they are returned, as meta tensors."""
+        results = {} if "out" in self.tensors else {"out": self.fresh_out("meta")}
+        if self.return_lse:
+            results["lse"] = torch.empty(self.lse_shape, dtype=torch.float32, device="meta")
+        if self.return_probs:
+            results["probs"] = torch.empty(self.shape, dtype=self.out_dtype, device="meta")
+        return results
+
+    def fresh_out(self, device: torch.device | str) -> Tensor:
+        """Attention's heads lie side by side, so that merging them is a view."""
+        order = (0, 2, 1, 3) if self.op == "attention" else tuple(range(len(self.shape)))
+        return torch.empty_permuted(self.out_shape, order, dtype=self.out_dtype, device=device)
+
 
 def label(name: str) -> str:
-    return name.removesuffix("_tensor")
+    """A tensor's name in the public calls."""
+    return {"scale_tensor": "scale", "query": "q", "key": "k", "value": "v"}.get(name, name)
 
 
 def check(op: str, given: tuple[Any, ...], options: tuple[Any, ...]) -> Request:
@@ -44,7 +71,8 @@ def check(op: str, given: tuple[Any, ...], options: tuple[Any, ...]) -> Request:
     named = zip((*INPUTS[op], *OPTIONAL), given, strict=True)
     tensors = {name: value for name, value in named if value is not None or name in INPUTS[op]}
     first = _check_tensors(tensors)
-    for name, flag in {"log": log, "return_lse": return_lse}.items():
+    return_probs = op == "attention" and selector
+    for name, flag in {"log": log, "return_lse": return_lse, "return_probs": return_probs}.items():
         if flag not in (False, True):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
     if causal not in tuple(CAUSAL_CODES):
@@ -53,6 +81,8 @@ def check(op: str, given: tuple[Any, ...], options: tuple[Any, ...]) -> Request:
     if op == "softmax":
         shape, strategy = tuple(first.shape), "auto"
         dim = _check_dim(selector, shape, causal, tensors)
+    elif op == "attention":
+        shape, strategy, dim = _attention_shape(first, tensors["key"], tensors["value"]), "auto", 3
     else:
         shape, strategy = _product_shape(first, tensors["b"]), selector
         dim = len(shape) - 1
@@ -66,9 +96,15 @@ def check(op: str, given: tuple[Any, ...], options: tuple[Any, ...]) -> Request:
             "To end the diagonal at each length, as with a KV cache, use causal='cache_end'"
         )
 
-    out_dtype = _check_dtypes(tensors, first.dtype, out_dtype)
-    tensors = _line_up(tensors, shape)
-    return Request(op, tensors, shape, dim, strategy, causal, bool(log), bool(return_lse), out_dtype, first.device)
+    out_dtype = _check_dtypes(tensors, first.dtype, first.dtype if op == "attention" else out_dtype)
+    flags = bool(log), bool(return_lse)
+    request = Request(
+        op, _line_up(tensors, shape), shape, dim, strategy, causal, *flags, out_dtype, first.device, bool(return_probs)
+    )
+    if "out" in tensors and tensors["out"].shape != request.out_shape:
+        shapes = list(tensors["out"].shape), list(request.out_shape)
+        raise ValueError(f"out has shape {shapes[0]}, but the result has shape {shapes[1]}")
+    return request
 
 
 def _check_tensors(tensors: dict[str, Any]) -> Tensor:
@@ -82,7 +118,9 @@ def _check_tensors(tensors: dict[str, Any]) -> Tensor:
         if tensor.is_neg():
             raise ValueError(f"{name} is a lazily negated view. Pass {name}.resolve_neg()")
         if tensor.device != first.device:
-            raise ValueError(f"{name} is on {tensor.device} but {first_name} is on {first.device}. Use one device")
+            raise ValueError(
+                f"{name} is on {tensor.device} but {label(first_name)} is on {first.device}. Use one device"
+            )
         if any(size >= SIZE_LIMIT for size in tensor.shape):
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but every dimension must be below 2**31")
     return first  # type: ignore[no-any-return]
@@ -113,11 +151,29 @@ def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     return (*(right if left == 1 else left for left, right in batches), a.shape[-2], b.shape[-1])
 
 
+def _attention_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
+    shapes = f"q, k and v have shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+    if {q.dim(), k.dim(), v.dim()} != {4}:
+        raise ValueError(f"{shapes}, but each must be [batch, heads, length, depth]")
+    batches = {q.shape[0], k.shape[0], v.shape[0]} - {1} or {1}
+    needs = {
+        "batch sizes that are equal, or 1": len(batches) == 1,
+        "the same heads and length in k and v": k.shape[1:3] == v.shape[1:3],
+        "a number of heads in k that divides q's": q.shape[1] % k.shape[1] == 0 if k.shape[1] else not q.shape[1],
+        "the same depth in q and k": q.shape[3] == k.shape[3],
+        f"a depth of at most {DEPTHS[-1]}": max(q.shape[3], v.shape[3]) <= DEPTHS[-1],
+    }
+    for need, met in needs.items():
+        if not met:
+            raise ValueError(f"{shapes}, but attention needs {need}")
+    return (*batches, *q.shape[1:3], k.shape[2])
+
+
 def _check_dtypes(tensors: dict[str, Tensor], dtype: torch.dtype, out_dtype: Any) -> torch.dtype:
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"out_dtype must be {_either(FLOATS)}, not {out_dtype!r}")
     allowed: dict[str, tuple[torch.dtype, ...]] = {
-        "b": (dtype,),
+        **dict.fromkeys(("b", "key", "value"), (dtype,)),
         "bias": (dtype, torch.float32),
         "mask": (torch.bool,),
         "lengths": (torch.int32, torch.int64),
@@ -136,8 +192,6 @@ def _either(dtypes: tuple[torch.dtype, ...]) -> str:
 
 
 def _line_up(tensors: dict[str, Tensor], shape: tuple[int, ...]) -> dict[str, Tensor]:
-    if "out" in tensors and tensors["out"].shape != shape:
-        raise ValueError(f"out has shape {list(tensors['out'].shape)}, but the result has shape {list(shape)}")
     if "scale_tensor" in tensors and tensors["scale_tensor"].dim():
         raise ValueError(f"scale has shape {list(tensors['scale_tensor'].shape)}, but must be a number or 0-d")
     lined_up = dict(tensors)

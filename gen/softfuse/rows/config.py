@@ -50,5 +50,5 @@ class RowConfig:
     @property
     def summary(self) -> str:
         features = {"sideways": self.sideways, "in shared memory": self.spills, "batched": self.batched}
-        features |= {name: True for name in self.spec.matrices if name != "out"}
+        features |= {name: True for name in self.spec.sizes if name != "out"}
         return ", ".join([f"{self.vectors}x{self.width} elements a thread", *filter(features.get, features)])

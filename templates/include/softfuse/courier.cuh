@@ -20,12 +20,12 @@ struct Handover {
   SOFTFUSE_DEVICE void init() { ready.init(1), staged.init(4); }
 };
 
-// close_row for `row` of a tile and the one 8 below. The first column tile reports the logsumexp.
 template <class P>
-SOFTFUSE_DEVICE void close_rows(const P& p, Corner tile, int row, Stats (&whole)[2], bool reports) {
-  SOFTFUSE_UNROLL
-  for (int r = 0; r < 2; ++r)
-    whole[r] = close_row(p, tile.batch, tile.row + row + 8 * r, whole[r], reports && tile.column == 0);
+using OutStore = TileStore<P, P::kOut.access, P::kOut.box_bytes, P::kColumns, kTileRows, P::kMostPadding>;
+
+template <class P>
+SOFTFUSE_DEVICE OutStore<P> out_store(const P& p, char* buffer) {
+  return {p, p.out, map_address(p.out_map), p.n, buffer};
 }
 
 // What a strategy knows about the warp it runs in.
@@ -35,21 +35,13 @@ struct Warp {
   const Order& order;
   int first_row;  // in the tile
   Handover<P>& handover;
-  TileStore<P> store;
+  OutStore<P> store;
   int phase = 0;
 
   SOFTFUSE_DEVICE Corner strip(int j) const {
     Corner corner = order.tile(j);
     corner.row += first_row;
     return corner;
-  }
-
-  // The normalizers of the thread's rows, whose values are relative to the whole row's max.
-  SOFTFUSE_DEVICE void close(Corner strip, const Stats (&own)[2], Normalizer<P::kLog> (&normalize)[2]) const {
-    Stats whole[2] = {own[0], own[1]};
-    if (has_row_arguments(p)) close_rows(p, strip, row_in_strip(0), whole, leads_quad());
-    SOFTFUSE_UNROLL
-    for (int r = 0; r < 2; ++r) normalize[r] = {own[r].max, whole[r]};
   }
 
   SOFTFUSE_DEVICE void await_buffer() {
@@ -80,7 +72,7 @@ struct Warp {
 template <class P>
 struct Courier {
   Handover<P>* handovers;
-  TileStore<P> store;
+  OutStore<P> store;
   char* inbox;  // for `exchange`
   unsigned phases = 0;
 

@@ -11,6 +11,8 @@ namespace softfuse {
 
 constexpr int kTileRows = 64, kStripRows = 16, kQuad = 4, kQuadPeers = kQuad - 1;
 
+// The shuffle tells the compiler that the whole warp agrees.
+SOFTFUSE_DEVICE int warp_in_block() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 SOFTFUSE_DEVICE int lane() { return threadIdx.x % 32; }
 SOFTFUSE_DEVICE int row_in_strip(int r) { return lane() / kQuad + 8 * r; }
 SOFTFUSE_DEVICE int first_own_column() { return lane() % kQuad * 2; }
@@ -107,6 +109,23 @@ struct Blank {
     return Number<T>::pack(nothing, nothing);
   }
 };
+
+// close_row for `row` of a tile and the one 8 below. The first column tile reports the logsumexp.
+template <class P>
+SOFTFUSE_DEVICE void close_rows(const P& p, Corner tile, int row, Stats (&whole)[2], bool reports) {
+  SOFTFUSE_UNROLL
+  for (int r = 0; r < 2; ++r)
+    whole[r] = close_row(p, tile.batch, tile.row + row + 8 * r, whole[r], reports && tile.column == 0);
+}
+
+// The normalizers of the thread's rows, whose values are relative to the whole row's max.
+template <class P>
+SOFTFUSE_DEVICE void close_strip(const P& p, Corner strip, const Stats (&own)[2], Normalizer<P::kLog> (&normalize)[2]) {
+  Stats whole[2] = {own[0], own[1]};
+  if (has_row_arguments(p)) close_rows(p, strip, row_in_strip(0), whole, leads_quad());
+  SOFTFUSE_UNROLL
+  for (int r = 0; r < 2; ++r) normalize[r] = {own[r].max, whole[r]};
+}
 
 template <class P>
 using FragmentOf = Fragment<P::kColumns, P::kLog>;

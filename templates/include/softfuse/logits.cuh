@@ -30,15 +30,24 @@ SOFTFUSE_DEVICE bool rows_end_early(const P& p) {
   return p.causal != kNotCausal || p.lengths.data;
 }
 
-// The first column that N, `lengths` or `causal` hides in a row.
+// The first column that N or `lengths` hides in a row.
+template <class P>
+SOFTFUSE_DEVICE int row_length(const P& p, const Batch& batch, int row) {
+  return p.lengths.data ? max(0ll, min(p.lengths.read_integer(p.lengths.at(batch, row)), 0ll + p.n)) : p.n;
+}
+
+// The same with `causal` too, for a row of that length.
+template <class P>
+SOFTFUSE_DEVICE int visible_end(const P& p, int length, int row) {
+  if (p.causal == kNotCausal) return length;
+  const int rows_after = p.m - 1 - row;
+  const int diagonal = p.causal == kTopLeft ? row + 1 : (p.causal == kCacheEnd ? length : p.n) - rows_after;
+  return max(0, min(length, diagonal));
+}
+
 template <class P>
 SOFTFUSE_DEVICE int visible_end(const P& p, const Batch& batch, int row) {
-  int end = p.n;
-  if (p.lengths.data) end = max(0ll, min(p.lengths.read_integer(p.lengths.at(batch, row)), 0ll + end));
-  if (p.causal == kNotCausal) return end;
-  const int rows_after = p.m - 1 - row;
-  const int diagonal = p.causal == kTopLeft ? row + 1 : (p.causal == kCacheEnd ? end : p.n) - rows_after;
-  return max(0, min(end, diagonal));
+  return visible_end(p, row_length(p, batch, row), row);
 }
 
 template <class P>

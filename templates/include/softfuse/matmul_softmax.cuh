@@ -19,12 +19,6 @@
 
 namespace softfuse {
 
-// How the output, the bias or the mask travels: Staging in config.py.
-struct Staging {
-  Access access;
-  int box_bytes, buffer_bytes;
-};
-
 template <class P>
 struct SharedMemory {
   static constexpr int kWarps = 4 * P::kGroups;
@@ -68,11 +62,11 @@ template <class Strategy, class P, class Order>
 SOFTFUSE_DEVICE void consume(const P& p, SharedMemory<P>& shared, const Order& order, int index) {
   const int group = index / 4, count = order.count();
   if (group >= count) return;
-  Warp<P, Order> warp{p, order, index % 4 * kStripRows, shared.handovers[group], {p, shared.out_buffer(group % P::kCouriers)}};
+  const OutStore<P> store = out_store(p, shared.out_buffer(group % P::kCouriers));
+  Warp<P, Order> warp{p, order, index % 4 * kStripRows, shared.handovers[group], store};
   typename Mainloop<P>::Consumer consumer{p, shared.operands, shared.signals, group};
-  StripLogits<P> logits{p,
-                        {p, p.bias, shared.bias_buffer(index), shared.bias_arrived[index]},
-                        {p, p.mask, shared.mask_buffer(index), shared.mask_arrived[index]}};
+  StripLogits<P> logits(p, shared.bias_buffer(index), shared.bias_arrived[index], shared.mask_buffer(index),
+                        shared.mask_arrived[index]);
   Strategy strategy{{}, warp};
 
   logits.prepare(warp.strip(group));
@@ -107,8 +101,7 @@ SOFTFUSE_DEVICE void matmul_softmax(const P& p) {
   static_assert(sizeof(SharedMemory<P>) <= P::kSharedBytes, "Config.shared_bytes is out of step");
   extern __shared__ __align__(1024) char memory[];
   auto& shared = as<SharedMemory<P>>(memory);
-  // The shuffle tells the compiler that the whole warp agrees.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int warp = warp_in_block();
 
   if (warp == shared.kWarps && lane() == 0) {
     cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&p.a_map));
@@ -132,7 +125,7 @@ SOFTFUSE_DEVICE void matmul_softmax(const P& p) {
     if (courier < 0) {
       if (cute::elect_one_sync()) produce(p, shared, order);
     } else if (courier < P::kCouriers) {
-      Courier<P>{shared.handovers, {p, shared.out_buffer(courier)}, shared.inbox(courier)}
+      Courier<P>{shared.handovers, out_store(p, shared.out_buffer(courier)), shared.inbox(courier)}
           .template deliver<Strategy>(order, courier);
     }
   } else {

@@ -19,7 +19,7 @@ struct Resident : OptionalSteps {
     x.exponentiate(own);
     const Corner strip = warp.strip(j);
     Normalizer<P::kLog> normalize[2];
-    warp.close(strip, own, normalize);
+    close_strip(warp.p, strip, own, normalize);
     warp.write(strip, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
   }
 };

@@ -37,7 +37,7 @@ struct Resweep : OptionalSteps {
     const Corner strip = warp.strip(j);
     const bool writes = warp.order.writes(j);
     Stats own[2];
-    if (strip.column == 0 && writes) warp.close(strip, seen, normalize);
+    if (strip.column == 0 && writes) close_strip(warp.p, strip, seen, normalize);
     if (strip.column == 0 && !writes) top[0] = top[1] = minus_infinity(), seen[0] = seen[1] = Stats::empty();
     if (writes) {
       x.exponentiate(top, own);

@@ -1,28 +1,29 @@
-// Reads a warp's strip of a bias or a mask. The warp fetches its next strip while it works on this one.
+// Reads a warp's strip of a bias, a mask or the queries. The warp fetches its next strip while it works on this one.
 #pragma once
 
 #include "strip_buffer.cuh"
 
 namespace softfuse {
 
-template <class P, class T, Access kAccess, int kBoxBytes>
+template <class P, class T, Access kAccess, int kBoxBytes, int kColumns = P::kColumns>
 struct StripLoad {
-  static constexpr int kPairs = FragmentOf<P>::kPairs, kSize = sizeof(Bits<T>);
+  static constexpr int kPairs = kColumns / 4, kSize = sizeof(Bits<T>);
   static constexpr bool kBuffered = kAccess != Access::kNone && kAccess != Access::kStrided;
-  using RowSpans = Spans<T, P::kColumns>;
+  using RowSpans = Spans<T, kColumns>;
 
   const P& p;
   const View& view;
+  const TensorMap* map;
   char* buffer;
   TransferBarrier& arrived;
   int phase = 0;
 
   // Starts the copy into the buffer. Each fetch is followed by exactly one read.
-  SOFTFUSE_DEVICE void fetch(Corner strip, const TensorMap* map) {
+  SOFTFUSE_DEVICE void fetch(Corner strip) {
     if constexpr (kBuffered) {
       cutlass::arch::fence_view_async_shared();
       __syncwarp();
-      if constexpr (kAccess == Access::kBoxes) fetch_boxes(strip, *map);
+      if constexpr (kAccess == Access::kBoxes) fetch_boxes(strip);
       else fetch_spans(strip);
     }
   }
@@ -44,14 +45,14 @@ struct StripLoad {
     return RowSpans(p, view, strip, kAccess == Access::kOneRow ? 1 : kStripRows);
   }
 
-  SOFTFUSE_DEVICE void fetch_boxes(Corner strip, const TensorMap& map) {
-    using Layout = Boxes<T, P::kColumns, kBoxBytes>;
+  SOFTFUSE_DEVICE void fetch_boxes(Corner strip) {
+    using Layout = Boxes<T, kColumns, kBoxBytes>;
     const MapBatch z(view, Batch(p, strip.batch));
     if (!cute::elect_one_sync()) return;
     arrived.arrive_and_expect_tx(Layout::kCount * Layout::kPitch);
     SOFTFUSE_UNROLL
     for (int box = 0; box < Layout::kCount; ++box)
-      load_box(map, arrived, buffer + box * Layout::kPitch, strip.column + box * Layout::kBoxColumns, strip.row, z);
+      load_box(*map, arrived, buffer + box * Layout::kPitch, strip.column + box * Layout::kBoxColumns, strip.row, z);
   }
 
   // Each span is widened to whole 16-byte units. A unit that would pass the tensor's end goes byte by byte.
@@ -74,7 +75,7 @@ struct StripLoad {
 
   template <class Use>
   SOFTFUSE_DEVICE void read_boxes(Use use) const {
-    using Layout = Boxes<T, P::kColumns, kBoxBytes>;
+    using Layout = Boxes<T, kColumns, kBoxBytes>;
     SOFTFUSE_UNROLL
     for (int i = 0; i < kPairs; i += kSize == 2 ? 4 : 1) {
       if constexpr (kSize == 2) {

@@ -17,22 +17,32 @@ struct StripLogits {
   int end[2];  // of the thread's rows' visible columns, counted from the strip's first
   bool blank;  // The whole strip is hidden. It is not fetched, and must not be applied.
 
+  SOFTFUSE_DEVICE StripLogits(const P& p, char* bias_buffer, TransferBarrier& bias_arrived, char* mask_buffer,
+                              TransferBarrier& mask_arrived)
+      : p(p),
+        bias{p, p.bias, map_address(p.bias_map), bias_buffer, bias_arrived},
+        mask{p, p.mask, map_address(p.mask_map), mask_buffer, mask_arrived} {}
+
   // Readies the next strip: finds what is visible and starts fetching its bias and mask.
   SOFTFUSE_DEVICE void prepare(Corner strip) {
     end[0] = end[1] = p.n - strip.column;
-    blank = strip.row >= p.m;
     if (rows_end_early(p)) {
       const Batch batch(p, strip.batch);
+      int length;
       SOFTFUSE_UNROLL
-      for (int r = 0; r < 2; ++r)
-        end[r] = visible_end(p, batch, min(strip.row + row_in_strip(r), p.m - 1)) - strip.column;
-      blank |= __all_sync(kAllLanes, max(end[0], end[1]) <= 0);
+      for (int r = 0; r < 2; ++r) {
+        const int row = min(strip.row + row_in_strip(r), p.m - 1);
+        if (r == 0 || p.lengths.row_stride) length = row_length(p, batch, row);
+        end[r] = visible_end(p, length, row) - strip.column;
+      }
     }
-    if (blank) return;
-    if constexpr (P::kBias.access == Access::kBoxes) bias.fetch(strip, &p.bias_map);
-    else bias.fetch(strip, nullptr);
-    if constexpr (P::kMask.access == Access::kBoxes) mask.fetch(strip, &p.mask_map);
-    else mask.fetch(strip, nullptr);
+    fetch(strip);
+  }
+
+  // The same for a strip just to the right of the last.
+  SOFTFUSE_DEVICE void prepare_right(Corner strip) {
+    end[0] -= P::kColumns, end[1] -= P::kColumns;
+    fetch(strip);
   }
 
   SOFTFUSE_DEVICE void apply(Corner strip, FragmentOf<P>& x) {
@@ -55,6 +65,13 @@ struct StripLogits {
   }
 
  private:
+  SOFTFUSE_DEVICE void fetch(Corner strip) {
+    blank = strip.row >= p.m || (rows_end_early(p) && __all_sync(kAllLanes, max(end[0], end[1]) <= 0));
+    if (blank) return;
+    bias.fetch(strip);
+    mask.fetch(strip);
+  }
+
   // Works from the right in chunks, and stops at the first that every row sees whole.
   SOFTFUSE_DEVICE void hide_past_end(FragmentOf<P>& x) const {
     constexpr int kChunk = 32;

@@ -1,24 +1,27 @@
-// Takes a tile of results to the output, at any alignment and strides.
+// Takes a tile of results to global memory, at any alignment and strides.
 //
-// The warpgroup that computed it only puts it in shared memory. A courier warp sends it on from
-// there, so that no warp with arithmetic to do ever waits for memory or works out an address.
+// It goes in two steps, which different warps may take: `stage` puts it in shared memory, and `send`
+// has it copied from there.
 #pragma once
 
 #include "strip_buffer.cuh"
 
 namespace softfuse {
 
-template <class P>
+// With Access::kDense, the tile may be up to kMostPadding columns wider than the matrix.
+template <class P, Access kAccess, int kBoxBytes, int kColumns, int kRows, int kMostPadding = 0>
 struct TileStore {
   using T = typename P::Out;
-  static constexpr Access kAccess = P::kOut.access;
-  static constexpr int kPairs = FragmentOf<P>::kPairs, kSize = sizeof(Bits<T>);
+  static constexpr int kPairs = kColumns / 4, kSize = sizeof(Bits<T>);
   // Unaligned rows lie in the buffer as far from a 16-byte boundary as they do in the output, so that
   // bulk copies can move them. The other accesses use boxes.
   static constexpr bool kShifted = kAccess == Access::kDense || kAccess == Access::kSpans;
-  using Layout = Boxes<T, P::kColumns, kShifted ? 128 : P::kOut.box_bytes, kTileRows>;
+  using Layout = Boxes<T, kColumns, kShifted ? 128 : kBoxBytes, kRows>;
 
   const P& p;
+  const View& view;
+  const TensorMap* map;
+  int width;
   char* buffer;
 
   // Worked out ahead, while the courier has nothing to wait for.
@@ -30,20 +33,20 @@ struct TileStore {
 
   SOFTFUSE_DEVICE Address address(Corner tile) const {
     const Batch batch(p, tile.batch);
-    return {tile, MapBatch(p.out, batch), p.out.at(batch, tile.row, tile.column)};
+    return {tile, MapBatch(view, batch), view.at(batch, tile.row, tile.column)};
   }
 
   // Puts a strip in the buffer. pair(i) gives the thread's pair i, and `lead` is the corner's misalignment.
   template <class Pairs>
   SOFTFUSE_DEVICE void stage(int first_row, int lead, Pairs pair) const {
     if constexpr (kShifted) stage_shifted(buffer + lead, first_row, pair);
-    else stage_boxes(buffer + first_row * P::kOut.box_bytes, pair);
+    else stage_boxes(buffer + first_row * kBoxBytes, pair);
     if constexpr (kAccess != Access::kStrided) cute::tma_store_fence();
   }
 
   SOFTFUSE_DEVICE void send(Address to) const {
     const Corner tile = to.tile;
-    const int rows = min(kTileRows, p.m - tile.row), columns = min(P::kColumns, p.n - tile.column);
+    const int rows = min(kRows, p.m - tile.row), columns = min(kColumns, width - tile.column);
     if (rows <= 0) return;
     if constexpr (kAccess == Access::kBoxes) send_boxes(tile, to.z);
     else if constexpr (kAccess == Access::kDense) send_dense(to.corner, rows * columns * kSize);
@@ -55,6 +58,17 @@ struct TileStore {
   SOFTFUSE_DEVICE void drain() const {
     cute::tma_store_wait<0>();
     __syncwarp();
+  }
+
+  // Both steps, for a warp that stores its own strip.
+  template <class Pairs>
+  SOFTFUSE_DEVICE void write(Corner strip, Pairs pair) const {
+    if (strip.row >= p.m) return;
+    const Address to = address(strip);
+    drain();
+    stage(0, misalignment(to.corner), pair);
+    __syncwarp();
+    send(to);
   }
 
  private:
@@ -72,15 +86,15 @@ struct TileStore {
 
   // The 16 spare bytes spread a strip's rows over the banks.
   SOFTFUSE_DEVICE int pitch() const {
-    return kAccess == Access::kDense ? p.n * kSize : P::kColumns * kSize + 16 + (p.out.row_stride & 15);
+    return kAccess == Access::kDense ? width * kSize : kColumns * kSize + 16 + (view.row_stride & 15);
   }
 
   template <class Pairs>
   SOFTFUSE_DEVICE void stage_shifted(char* image, int first_row, Pairs pair) const {
-    constexpr int kSure = P::kColumns - P::kMostPadding;  // columns that every row has
+    constexpr int kSure = kColumns - kMostPadding;  // columns that every row has
     const auto row = [&](int r) { return image + (first_row + row_in_strip(r)) * pitch() + first_own_column() * kSize; };
     char* const rows[2] = {row(0), row(1)};
-    const int end = p.n - first_own_column();
+    const int end = width - first_own_column();
     const auto in_row = [&](int column) { return column + 8 <= kSure || column < end; };
     if ((misalignment(image) | pitch()) % (2 * kSize) == 0) {
       SOFTFUSE_UNROLL
@@ -103,7 +117,7 @@ struct TileStore {
     if (!cute::elect_one_sync()) return;
     SOFTFUSE_UNROLL
     for (int box = 0; box < Layout::kCount; ++box)
-      cute::SM90_TMA_STORE_5D::copy(&p.out_map, buffer + box * Layout::kPitch, tile.column + box * Layout::kBoxColumns,
+      cute::SM90_TMA_STORE_5D::copy(map, buffer + box * Layout::kPitch, tile.column + box * Layout::kBoxColumns,
                                     tile.row, z.inner, z.middle, z.outer);
     cute::tma_store_arrive();
   }
@@ -135,33 +149,33 @@ struct TileStore {
   SOFTFUSE_DEVICE void send_rows(char* corner, int rows, int bytes) const {
     char* const image = buffer + misalignment(corner);
     // BULK
-    const Run own(corner + lane() * p.out.row_stride, bytes);
+    const Run own(corner + lane() * view.row_stride, bytes);
     for (int row = lane(); row < rows && own.middle; row += 32)
-      cute::SM90_BULK_COPY_S2G::copy(image + row * pitch() + own.head, corner + row * p.out.row_stride + own.head, own.middle);
+      cute::SM90_BULK_COPY_S2G::copy(image + row * pitch() + own.head, corner + row * view.row_stride + own.head, own.middle);
     cute::tma_store_arrive();
     // RAGGED
     SOFTFUSE_UNROLL
     for (int pair = 0; pair < 8; pair += 2) {
       const int first = pair + lane() / 16;
-      char* to = corner + first * p.out.row_stride;
+      char* to = corner + first * view.row_stride;
       const int byte = Run(to, bytes).ragged_byte(), left = byte < 0 ? 0 : rows - first;
-      Bits<T> elements[8];
+      Bits<T> elements[kRows / 8];
       SOFTFUSE_UNROLL
-      for (int i = 0; i < 8; ++i) elements[i] = as<Bits<T>>(image + (first + 8 * i) * pitch() + max(byte, 0));
+      for (int i = 0; i < kRows / 8; ++i) elements[i] = as<Bits<T>>(image + (first + 8 * i) * pitch() + max(byte, 0));
       to += byte;
       SOFTFUSE_UNROLL
-      for (int i = 0; i < 8; ++i, to += 8 * p.out.row_stride)
+      for (int i = 0; i < kRows / 8; ++i, to += 8 * view.row_stride)
         if (8 * i < left) as<Bits<T>>(to) = elements[i];
     }
   }
 
   // Lanes go along whichever axis has the nearer neighbours.
   SOFTFUSE_DEVICE void send_elements(char* corner, int rows, int columns) const {
-    const bool down = p.out.row_stride < p.out.column_stride;
+    const bool down = view.row_stride < view.column_stride;
     for (int outer = 0; outer < (down ? columns : rows); ++outer)
       for (int inner = lane(); inner < (down ? rows : columns); inner += 32) {
         const int row = down ? inner : outer, column = down ? outer : inner;
-        as<Bits<T>>(corner + row * p.out.row_stride + column * p.out.column_stride) =
+        as<Bits<T>>(corner + row * view.row_stride + column * view.column_stride) =
             as<Bits<T>>(buffer + Layout::byte_offset(row, column * kSize));
       }
   }

@@ -68,8 +68,18 @@ struct alignas(64) TensorMap {
   char opaque[128];
 };
 
-// How a kernel reaches a matrix that has the logits' shape. Access in config.py describes each.
+using NoMap = decltype(nullptr);
+
+SOFTFUSE_DEVICE const TensorMap* map_address(const TensorMap& map) { return &map; }
+SOFTFUSE_DEVICE const TensorMap* map_address(NoMap) { return nullptr; }
+
+// How a matrix travels through shared memory. staging.py describes each way.
 enum class Access { kNone, kOneRow, kBoxes, kDense, kSpans, kStrided };
+
+struct Staging {
+  Access access;
+  int box_bytes, buffer_bytes;
+};
 
 // Bytes from the last boundary.
 SOFTFUSE_DEVICE int misalignment(const void* address, int boundary = 16) {

@@ -1,0 +1,50 @@
+"""Chooses an attention kernel: of those that apply, the one with the least estimated cost."""
+
+from dataclasses import replace
+
+from softfuse.attend.config import AttentionConfig
+from softfuse.attend.plan import attention_plan
+from softfuse.expr import Values, ceil_div, evaluate
+from softfuse.problem import Device, Problem, size_of
+from softfuse.staging import Access, best_access
+
+DEPTHS = (32, 64, 96, 128, 192, 256)
+_COLUMNS = (32, 48, 64, 80, 96, 112, 128)
+_REASONS = {"one_step": "one tile holds every key", "online": "the keys take several tiles"}
+
+
+def choose(problem: Problem, device: Device) -> tuple[AttentionConfig, str]:
+    device.require_hopper("attention")
+    spec, values = problem.spec, problem.values(device)
+    depth = next(depth for depth in DEPTHS if depth >= max(problem.k, problem.value_depth))
+    accesses = {name: best_access(name, size, values) for name, size in spec.sizes.items()}
+    aligned = best_access("out", size_of(spec.dtype), values, width="value_depth") == Access.BOXES
+    accesses["out"] = Access.BOXES if aligned else Access.STRIDED
+    base = AttentionConfig(spec, depth, columns=0, groups=0, stages=0, **accesses)
+
+    candidates = [
+        replace(base, columns=columns, groups=groups, stages=1 if problem.n <= columns else 2)
+        for columns in _COLUMNS
+        for groups in (1, 2, 3)
+    ]
+    for config in sorted(
+        (c for c in candidates if c.most_blocks and c.registers <= 256), key=lambda c: _cost(c, values)
+    ):
+        plan = attention_plan(config)
+        if not (unmet := plan.unmet(plan.resolve(values))):
+            return config, _REASONS[config.strategy]
+    raise ValueError(f"attention cannot serve {problem.m} queries and {problem.n} keys: it needs {unmet[0]}")
+
+
+def _cost(config: AttentionConfig, values: Values) -> float:
+    """Roughly the busiest SM's time. The unit is one key for one warpgroup."""
+    plan = attention_plan(config)
+    resolved = plan.resolve(values)
+    blocks, shared = (evaluate(term, resolved) for term in (plan.launches[0].blocks, plan.launches[0].shared_bytes))
+    in_turn = ceil_div(blocks, values["sms"])
+    at_once = max(1, min(config.most_blocks, (values["shared_bytes"] + 1024) // (shared + 1024), in_turn))
+    # A tile has a fixed cost. Fetching it costs as much again as a third of its arithmetic, once for a block.
+    work = resolved["passes"] * config.groups * resolved["tiles"] * (config.columns + 32)
+    fetch = resolved["tiles"] * config.columns / 3
+    # Warpgroups hide each other's waits.
+    return in_turn * (work + fetch) * (1 + 2 / (at_once * config.groups))
