@@ -14,12 +14,14 @@ def tensor(*shape):
 
 def sources():
     """Each file's name and text."""
-    q, weight = tensor(16, 4096, 64), tensor(50257, 768)
+    q, weight, squares = tensor(16, 4096, 64), tensor(50257, 768), tensor(128, 12, 64, 64)
     calls = {
-        "resident_bias": ("matmul_softmax", (q[:, :64], q[:, :64].mT), {"bias": tensor(16, 64, 64)}),
+        "resident_bias": ("matmul_softmax", (squares, squares.mT), {"bias": squares}),
         "exchange": ("matmul_softmax", (q, q.mT), {"strategy": "exchange"}),
         "resweep": ("matmul_softmax", (q, q.mT), {"strategy": "resweep"}),
         "two_pass_log": ("matmul_softmax", (tensor(4096, 768), weight.mT), {"strategy": "two_pass", "log": True}),
+        "direct": ("matmul_softmax", (q[:, :16], q[:, :81].mT), {}),
+        "attention_bias": ("attention", (squares,) * 3, {"bias": squares}),
         "softmax_packed": ("softmax", (tensor(4096, 77),), {}),
         "softmax_held": ("softmax", (tensor(4096, 50257),), {}),
     }

@@ -11,7 +11,8 @@ def run(op, inputs, options):
     result = op(*inputs, **options)
     # On the CPU, so that the sanitizer has only softfuse's kernels to slow down.
     moved = {name: value.cpu() if isinstance(value, torch.Tensor) else value for name, value in options.items()}
-    accuracy.check(result.cpu(), op, *(tensor.cpu() for tensor in inputs), **moved)
+    results = tuple(tensor.cpu() for tensor in (result if isinstance(result, tuple) else [result]))
+    accuracy.check(results, op, *(tensor.cpu() for tensor in inputs), **moved)
 
 
 def main():
@@ -33,6 +34,12 @@ def main():
     ]:
         x = torch.randn(shape, device="cuda", dtype=torch.float16)
         run(softfuse.softmax, (x,), {"dim": dim})
+    for m, n, depth in [(70, 49, 32), (150, 333, 72), (1700, 17, 8)]:
+        q, k, v = (torch.randn(8, 16 if m > 1000 else 1, size, depth, device="cuda").half() for size in (m, n, n))
+        run(softfuse.attention, (q, k, v), {})
+        if m < 1000:
+            options = {"bias": shifted(k.new_ones(m, n), 1), "lengths": torch.arange(0, 320, 40, device="cuda")}
+            run(softfuse.attention, (q, k, v), options | {"causal": True, "return_probs": True})
     print("all results are right")
 
 

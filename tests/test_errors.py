@@ -100,7 +100,9 @@ def test_interleaved_views_do_not_overlap(device):
     assert buffer.sum(0).tolist() == [0] * 8 + [0.5] * 8
 
 
-@pytest.mark.parametrize(("strategy", "n", "k"), [("resident", 257, 64), ("resweep", 64, 264), ("exchange", 10**5, 64)])
+@pytest.mark.parametrize(
+    ("strategy", "n", "k"), [("direct", 513, 64), ("resident", 257, 64), ("resweep", 64, 264), ("exchange", 10**5, 64)]
+)
 def test_a_strategy_that_cannot_serve(strategy, n, k):
     with pytest.raises(ValueError, match=f"strategy='{strategy}' cannot serve .* 'two_pass'"):
         softfuse.explain("matmul_softmax", half(4, k, device="meta"), half(k, n, device="meta"), strategy=strategy)

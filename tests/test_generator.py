@@ -66,11 +66,20 @@ def compiled(config, architecture="sm_90a"):
 @pytest.mark.parametrize(("turn", "options"), list(enumerate(OPTIONS)))
 def test_gemm_kernels_compile(index, strategy, turn, options):
     """Every strategy with every kind of option, rotating through alignments, depths and layouts."""
-    n = (200 if strategy == "resident" else 1000) - (index + turn) % 2
+    n = (200 if strategy in ("direct", "resident") else 1000) - (index + turn) % 2
     k = 64 if strategy == "resweep" or (index + turn) % 4 < 2 else 1024
     a = meta(2, k, 200).mT if turn == 1 else meta(2, 200, k)
     b = meta(2, k, n) if turn >= 2 else meta(2, n, k).mT
     compiled(softfuse.explain("matmul_softmax", a, b, strategy=strategy, **OPTIONS[options](n)).config)
+
+
+@pytest.mark.parametrize(
+    ("options", "n", "depth", "probs"),
+    [("plain", 77, 40, False), ("masks", 1000, 80, True), ("plain", 999, 256, True), ("plain", 4096, 128, False)],
+)
+def test_attention_kernels_compile(options, n, depth, probs):
+    q, k = meta(32, 8, 200, depth), meta(32, 2, n, depth)
+    compiled(softfuse.explain("attention", q, k, k, return_probs=probs, **OPTIONS[options](n)).config)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a", "sm_120"])
@@ -95,9 +104,17 @@ def test_auto_writes_once_where_it_can():
 
 
 def test_only_operands_that_tma_cannot_read_are_copied():
-    assert gemm(4, 100, 77, 40).copied == ()
-    assert gemm(4, 100, 77, 41).copied == ("a", "b")
-    assert softfuse.explain("matmul_softmax", meta(100, 64), meta(64, 77)).copied == ("b",)
+    assert gemm(400, 100, 77, 40).copied == ()
+    assert gemm(400, 100, 77, 41).copied == ("a", "b")
+    assert softfuse.explain("matmul_softmax", meta(40000, 64), meta(64, 77)).copied == ("b",)
+    assert gemm(4, 100, 77, 41, strategy="direct").copied == ()
+
+
+def test_one_row_repeated_over_the_batch_finds_a_kernel():
+    assert softfuse.explain("matmul_softmax", meta(1, 1, 64).expand(5, 1, 64), meta(64, 600)).copied == ()
+    q, k = meta(1, 1, 1, 64).expand(1, 6, 1, 64), meta(1, 2, 9, 64)
+    assert softfuse.explain("attention", q, k, k).copied == ()
+    assert softfuse.explain("attention", q[..., :0], k[..., :0], k).copied == ("q", "k")
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -113,6 +130,8 @@ def test_any_problem_gets_a_plan_that_fits(seed):
         }
         x = rng.choice([meta(batch, m, n), meta(n, batch, m).permute(1, 2, 0)])
         calls = [("matmul_softmax", (meta(batch, m, k), meta(batch, k, n)), options), ("softmax", (x,), options)]
+        q, keys = (meta(batch, 1, length, 1 + k % 256) for length in (m, n))
+        calls.append(("attention", (q, keys, keys), {name: options[name] for name in ("bias", "mask", "causal")}))
         for call in [*calls, ("softmax", (x, 1), {})]:
             lowered = lower(describe_call(*call)[0], device)
             problem = lowered.pieces[0].problem

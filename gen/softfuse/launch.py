@@ -58,7 +58,7 @@ class Launcher:
             for launch, function in zip(plan.launches, _functions(gpu, config), strict=True)
         ]
         self._last = plan.launches[-1]
-        self._current: Sequence[float | None] = [None] * len(variables)
+        self._current: list[float | None] = [None] * len(variables)
         self._stream = 0
 
     def tighter_limits(self, device: Device) -> Device | None:
@@ -73,25 +73,26 @@ class Launcher:
             return None if at_once else replace(device, largest_cluster=cluster // 2)
         return None if at_once >= config.gridDimX else replace(device, sms=at_once)
 
-    def __call__(self, variables: Sequence[float], stream: int) -> None:
+    def __call__(self, variables: list[float], stream: int) -> None:
         if int(cu.cuCtxGetCurrent()[1]) != self._context:
             with self._gpu.current():
                 return self(variables, stream)
         # The driver copies the arguments during the launch. Until then they are this thread's.
         with self._lock:
-            if variables != self._current:
-                current, self._current = self._current, [None] * len(variables)
-                for new, old, setters in zip(variables, current, self._setters, strict=True):
-                    if new != old:
-                        for setter in setters:
-                            setter(new)
-                self._current = variables
+            if variables != (current := self._current):
+                for index, value in enumerate(variables):
+                    if value != current[index]:
+                        current[index] = None  # in case a setter is interrupted
+                        for setter in self._setters[index]:
+                            setter(value)
+                        current[index] = value
             if stream != self._stream:
                 for config, _ in self._launches:
                     config.hStream = stream
                 self._stream = stream
             for config, function in self._launches:
-                checked(cu.cuLaunchKernelEx(config, function, self._arguments, 0))
+                if (status := cu.cuLaunchKernelEx(config, function, self._arguments, 0))[0]:
+                    checked(status)
 
 
 def bind(gpu: Gpu, problem: Problem, strategy: str, variables: Sequence[str]) -> Launcher:

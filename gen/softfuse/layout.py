@@ -46,7 +46,9 @@ def fit(
     if causal or along_n:
         batch, rows = _merged(axes[:-1]), axes[-1]
         shared = batch and not any(batch[-1].strides[name] for name in along_n)
-        if not causal and shared and len(both := _merged([batch[-1], rows])) == 1:
+        both = _merged([batch[-1], rows]) if shared and not causal else []
+        # TMA cannot read rows that repeat.
+        if len(both) == 1 and both[0].strides.get("a", both[0].strides.get("query")):
             batch, rows = batch[:-1], both[0]
     else:
         *batch, rows = _merged(axes) or axes[-1:]

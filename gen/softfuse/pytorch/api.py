@@ -113,8 +113,8 @@ def _run(op: str, inputs: tuple[Any, ...], logit_arguments: tuple[Any, ...], opt
                 key.append(None)
             else:
                 values.append(address := tensor.data_ptr())
-                key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15
-                key += tensor.requires_grad, tensor.is_neg()
+                flags = tensor.requires_grad, tensor.is_neg()
+                key.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15, flags))
         call = _calls.get(tuple(key))
     except (AttributeError, TypeError, RuntimeError) as error:
         request = _checked(op, given, options)

@@ -10,13 +10,15 @@ from softfuse.pytorch import overlap
 from softfuse.pytorch.lower import aligned_copy, lower
 from softfuse.pytorch.request import INPUTS, OPTIONAL, Request, Result
 
-# torch.cuda.current_stream() builds an object, which costs as much as the launch.
-_current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+# Each public twin of these costs about as much as the launch. They are what torch.compile's own code calls.
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+_current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+_allocate: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined,unused-ignore]
 
 
 class GpuCall:
     def __init__(self, request: Request) -> None:
-        self._device, self._ordinal = request.device, request.device.index
+        self._ordinal = request.device.index
         gpu = driver.gpu(self._ordinal)
         lowered, results = lower(request, gpu.device), request.results()
         self._results = [(tuple(result.shape), result.stride(), result.dtype) for result in results.values()]
@@ -40,17 +42,20 @@ class GpuCall:
 
     def __call__(self, given: tuple[Any, ...], values: list[float]) -> Result:
         """`values` is the two scalars, then the address of each tensor in `given`."""
+        if _current_device() != self._ordinal:
+            with torch.cuda.device(self._ordinal):
+                return self(given, values)
         results = []
         if (out := given[-1]) is not None:
             self._check_overlap(given, values)
             torch.autograd.graph.increment_version(out)
             results.append(out)
         for shape, strides, dtype in self._results:
-            results.append(result := torch.empty_strided(shape, strides, dtype=dtype, device=self._device))
+            results.append(result := _allocate(shape, strides, dtype))
             values.append(result.data_ptr())
         # Scratch may be freed on return: the allocator gives it only to later work on this stream.
         if self._workspace_bytes:
-            workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
+            workspace = _allocate((self._workspace_bytes,), (1,), torch.uint8)
             values.append(workspace.data_ptr())
         else:
             values.append(0)
@@ -59,7 +64,7 @@ class GpuCall:
             copies.append(aligned_copy(name, given[place]))
             values[2 + place] = copies[-1].data_ptr()
 
-        stream = _current_stream(self._ordinal)  # type: ignore[misc]
+        stream = _current_stream(self._ordinal)
         for launch, offsets in self._launches:
             launch([sum(pair) for pair in zip(values, offsets, strict=True)] if offsets else values, stream)
         return tuple(results) if len(results) > 1 else results[0]
