@@ -41,6 +41,14 @@ def test_around_every_switch_between_kernels(dtype, rows):
     assert strategies >= ({"held", "split"} if rows < 100 else {"held"})
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "n"), [(4301, 20001), (1501, 120_000)])
+def test_blocks_that_take_several_long_rows(rows, n):
+    x = logits(rows, n)
+    verified(softfuse.softmax, x)
+    verified(softfuse.softmax, x, lengths=torch.randint(0, n + 1, (rows,), device="cuda"), return_lse=True)
+
+
 @pytest.mark.parametrize("shape", [(3, 150, 16, 20), (5000, 3, 1, 9), (2, 70000, 1, 5)])
 @pytest.mark.parametrize("dim", [0, 1, 2, -1])
 def test_any_dim(device, shape, dim):

@@ -67,7 +67,7 @@ class AttentionConfig:
         query, scores, weights, output = self.depth // 4, self.columns // 2, self.columns // 4, self.depth // 2
         if self.stages == 1 and not self.spec.probs:
             return max(scores + max(query, 16), weights + output) + 32
-        return query + scores + output + 44
+        return query + scores + output + 44 + 8 * len(self.spec.sizes)
 
     @property
     def most_blocks(self) -> int:

@@ -93,6 +93,7 @@ struct Courier {
       store.drain();
       if (lane() == 0) handover(j).ready.arrive();
       await_signal(j);
+      store.fence();
       if (j + P::kCouriers < order.count()) Strategy::anticipate(*this, order, j + P::kCouriers);
       store.send(address);
     }

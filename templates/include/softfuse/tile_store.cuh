@@ -41,6 +41,11 @@ struct TileStore {
   SOFTFUSE_DEVICE void stage(int first_row, int lead, Pairs pair) const {
     if constexpr (kShifted) stage_shifted(buffer + lead, first_row, pair);
     else stage_boxes(buffer + first_row * kBoxBytes, pair);
+  }
+
+  // Comes between the two steps, in the warp that sends. It waits for all of the warp's earlier stores, so in a
+  // warp that has just published its stats it would cost a trip to L2.
+  SOFTFUSE_DEVICE void fence() const {
     if constexpr (kAccess != Access::kStrided) cute::tma_store_fence();
   }
 
@@ -67,6 +72,7 @@ struct TileStore {
     const Address to = address(strip);
     drain();
     stage(0, misalignment(to.corner), pair);
+    fence();
     __syncwarp();
     send(to);
   }
@@ -148,12 +154,10 @@ struct TileStore {
   // Rows 8 apart share their misalignment, so each such class is worked out once.
   SOFTFUSE_DEVICE void send_rows(char* corner, int rows, int bytes) const {
     char* const image = buffer + misalignment(corner);
-    // BULK
     const Run own(corner + lane() * view.row_stride, bytes);
     for (int row = lane(); row < rows && own.middle; row += 32)
       cute::SM90_BULK_COPY_S2G::copy(image + row * pitch() + own.head, corner + row * view.row_stride + own.head, own.middle);
     cute::tma_store_arrive();
-    // RAGGED
     SOFTFUSE_UNROLL
     for (int pair = 0; pair < 8; pair += 2) {
       const int first = pair + lane() / 16;
