@@ -15,7 +15,9 @@ template <class P>
 struct AttentionMemory {
   static constexpr int kWarps = 4 * P::kGroups;
   // Swizzled boxes need 1024-byte alignment, so each kind of buffer starts on such a boundary.
-  static constexpr int after(int start, Staging staging) { return start + (kWarps * staging.buffer_bytes + 1023) / 1024 * 1024; }
+  static constexpr int after(int start, Staging staging) {
+    return start + (kWarps * staging.buffer_bytes + 1023) / 1024 * 1024;
+  }
   static constexpr int kProbsStart = after(0, P::kQuery), kBiasStart = after(kProbsStart, P::kProbs);
   static constexpr int kMaskStart = after(kBiasStart, P::kBias);
 
@@ -101,7 +103,8 @@ struct Pass {
       with_logits(1, tile, [&](auto& x) {
         Stats own[2];
         x.exponentiate(top, own);
-        store.write({strip.batch, strip.row, tile * P::kColumns}, [&](int i) { return x.template pair<T>(i, normalize); });
+        store.write({strip.batch, strip.row, tile * P::kColumns},
+                    [&](int i) { return x.template pair<T>(i, normalize); });
       });
       ring.release(ring.step(1, tile));
     }

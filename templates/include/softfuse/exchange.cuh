@@ -48,7 +48,8 @@ struct Mailbox {
   template <int kRoom>
   SOFTFUSE_DEVICE void request(int first, Message* inbox) const {
     _Pragma("unroll 4")
-    for (int i = 0; i < min(kRoom, tiles - first); ++i) copy_unit_async(inbox + i * kQuads, messages + (first + i) * kQuads);
+    for (int i = 0; i < min(kRoom, tiles - first); ++i)
+      copy_unit_async(inbox + i * kQuads, messages + (first + i) * kQuads);
   }
 
   // Waits for requested messages, and asks again until all are this round's. Finds their max.

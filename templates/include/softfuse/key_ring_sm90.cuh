@@ -70,7 +70,8 @@ struct KeyRing {
     __syncthreads();
   }
 
-  SOFTFUSE_DEVICE void mix(unsigned step, Pair<T> (&weights)[kColumns / 4], float (&output)[kDepth / 2], bool adds) const {
+  SOFTFUSE_DEVICE void mix(unsigned step, Pair<T> (&weights)[kColumns / 4], float (&output)[kDepth / 2],
+                           bool adds) const {
     using namespace cute;
     using Atom = conditional_t<kBoxColumns == 64, GMMA::Layout_MN_SW128_Atom<T>, GMMA::Layout_MN_SW64_Atom<T>>;
     const auto layout = tile_to_shape(Atom{}, Shape<Int<kDepth>, Int<kColumns>>{}, Step<_2, _1>{});

@@ -21,7 +21,8 @@ struct LongRow {
   int pass = 0;  // of the p.passes rows that the block takes one after another
   RowTeam<P> team{p};
   int part = kLong ? p.parts.remainder(blockIdx.x) : 0;
-  RowPlace<P> place{p, (kLong ? p.parts.quotient(blockIdx.x) * p.passes + pass : blockIdx.x) * p.block_rows.value + team.row};
+  RowPlace<P> place{
+      p, (kLong ? p.parts.quotient(blockIdx.x) * p.passes + pass : blockIdx.x) * p.block_rows.value + team.row};
   int step = p.lanes.value * P::kWidth;
   // Long rows align whole warps to cache lines.
   int lead = P::kWhole ? 0 : misalignment(p.out.at(place.batch, place.row), kLong ? 128 : 16) / sizeof(Bits<Out>);
@@ -45,7 +46,9 @@ struct LongRow {
     return values.exponentiate();
   }
 
-  SOFTFUSE_DEVICE auto input(int chunk) const { return place.template line<typename P::In, kFit>(p.x, first_column(chunk)); }
+  SOFTFUSE_DEVICE auto input(int chunk) const {
+    return place.template line<typename P::In, kFit>(p.x, first_column(chunk));
+  }
   SOFTFUSE_DEVICE Stats measure(int chunk, Chunk& values) const { return measure(chunk, values, input(chunk)); }
 
   SOFTFUSE_DEVICE Stats close(Stats whole) const { return place.close(p, whole, part == 0 && team.lane == 0); }
@@ -62,7 +65,9 @@ struct LongRow {
   }
 
   // The workspace is [row][part] of Stats.
-  SOFTFUSE_DEVICE Stats* partials() const { return static_cast<Stats*>(p.workspace) + 1ll * place.flat * p.parts.value; }
+  SOFTFUSE_DEVICE Stats* partials() const {
+    return static_cast<Stats*>(p.workspace) + 1ll * place.flat * p.parts.value;
+  }
 };
 
 SOFTFUSE_DEVICE char* shared_memory() {
@@ -133,7 +138,8 @@ SOFTFUSE_DEVICE void hold_row(const P& p, int pass) {
     row.write(chunk, [&](int v) {
       auto vector = slots.vector(chunk, v);
       SOFTFUSE_UNROLL
-      for (int i = 0; i < (P::kWidth + 1) / 2; ++i) vector.set(i, normalize.template packed<typename P::Out>(vector.pair(i)));
+      for (int i = 0; i < (P::kWidth + 1) / 2; ++i)
+        vector.set(i, normalize.template packed<typename P::Out>(vector.pair(i)));
       return vector;
     });
     refill(chunk);

@@ -81,7 +81,8 @@ struct Mainloop {
         full.arrive_and_expect_tx(loads_a * sizeof(operands.a[0]) + loads_b * sizeof(operands.b[0]));
         SOFTFUSE_UNROLL
         for (int i = 0, row = tile.row; i < P::kAbreast; ++i, row += kTileRows)
-          if (loads_a) load_box(p.a_map, full, operands.a[stage][i], P::kAKMajor ? k : row, P::kAKMajor ? row : k, a_batch);
+          if (loads_a)
+            load_box(p.a_map, full, operands.a[stage][i], P::kAKMajor ? k : row, P::kAKMajor ? row : k, a_batch);
         if (loads_b) load_b(full, operands.b[kHoldsB ? slot * P::kHeldStages + step : stage], k, tile.column, b_batch);
       }
     }
@@ -94,8 +95,11 @@ struct Mainloop {
 
     SOFTFUSE_DEVICE void load_b(TransferBarrier& full, Element* to, int k, int column, MapBatch z) const {
       const auto copy = [&](Element* part, int x, int y) {
-        if constexpr (P::kCluster == 1) load_box(p.b_map, full, part, x, y, z, p.b_read_once ? kEvictFirst : kEvictNormal);
-        else cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&p.b_map, raw(full), 0b11, kEvictNormal, part, x, y, z.inner, z.middle, z.outer);
+        if constexpr (P::kCluster == 1)
+          load_box(p.b_map, full, part, x, y, z, p.b_read_once ? kEvictFirst : kEvictNormal);
+        else
+          cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&p.b_map, raw(full), 0b11, kEvictNormal, part, x, y, z.inner, z.middle,
+                                                 z.outer);
       };
       if constexpr (P::kBKMajor) {
         const int own = rank * P::kColumns / P::kCluster;
@@ -141,8 +145,8 @@ struct Mainloop {
       const auto thread = mma.get_slice(0);
       const auto shape = partition_shape_C(mma, take<0, 2>(typename Collective::TileShape{}));
       auto products = make_tensor(make_rmem_ptr(x.value), shape);
-      const auto first_a = thread.partition_fragment_A(
-          make_tensor(make_smem_ptr(operands.a[0][group % P::kAbreast]), take<0, 2>(typename Collective::SmemLayoutA{})));
+      const auto first_a = thread.partition_fragment_A(make_tensor(make_smem_ptr(operands.a[0][group % P::kAbreast]),
+                                                                   take<0, 2>(typename Collective::SmemLayoutA{})));
       const auto first_b = thread.partition_fragment_B(
           make_tensor(make_smem_ptr(operands.b[0]), take<0, 2>(typename Collective::SmemLayoutB{})));
       const auto issue = [&](int i) {

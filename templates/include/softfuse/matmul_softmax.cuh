@@ -29,7 +29,8 @@ struct SharedMemory {
   static constexpr int kMaskStart = (kBiasStart + kWarps * P::kBias.buffer_bytes + 1023) / 1024 * 1024;
 
   typename Mainloop<P>::Operands operands;
-  static constexpr int kInboxStart = kMaskStart + kWarps * P::kMask.buffer_bytes, kInboxBytes = P::kInboxTiles * kTileMessageBytes;
+  static constexpr int kInboxStart = kMaskStart + kWarps * P::kMask.buffer_bytes,
+                       kInboxBytes = P::kInboxTiles * kTileMessageBytes;
   char buffers[kInboxStart + P::kCouriers * kInboxBytes];
   typename Mainloop<P>::Signals signals;
   TransferBarrier bias_arrived[kWarps], mask_arrived[kWarps];

@@ -74,7 +74,8 @@ SOFTFUSE_DEVICE void normalize(const P& p) {
 
   const Stats* const partials = row_partials(p, batch, row);
   const Stats stats = Stats::gather(partials, lane, 32, p.tiles.value).across(31);
-  const Row out{p, partials, close_row(p, batch, row, stats, segment == 0 && lane == 0), p.out.at(Batch(p, batch), row)};
+  const Row out{p, partials, close_row(p, batch, row, stats, segment == 0 && lane == 0),
+                p.out.at(Batch(p, batch), row)};
 
   // Segments meet on 16-byte boundaries, so that only a row's two ends are ragged.
   const unsigned n = p.n, head = min((-misalignment(out.data) & 15) / Row::kSize, p.n);

@@ -53,7 +53,8 @@ struct RowChunk {
     });
     if constexpr (P::kBiased)
       place.template line<typename P::Bias, Fit::kAny>(p.bias, first).read(reach, [&](int e, auto pair) {
-        both(e, Number<typename P::Bias>::unpack(pair), [&](float score, float bias) { return add_bias(p, score, bias); });
+        both(e, Number<typename P::Bias>::unpack(pair),
+             [&](float score, float bias) { return add_bias(p, score, bias); });
       });
     if constexpr (P::kMasked)
       place.template line<bool, Fit::kAny>(p.mask, first).read(reach, [&](int e, Pair<bool> pair) {

@@ -29,8 +29,12 @@ struct Reach {
   int step, begin, end;
 
   // For `width` columns from `column` on, in vector v. Only vector 0 can start before the row.
-  SOFTFUSE_DEVICE bool touches(int v, int column, int width) const { return column < end && (v > 0 || column + width > begin); }
-  SOFTFUSE_DEVICE bool covers(int v, int column, int width) const { return column + width <= end && (v > 0 || column >= begin); }
+  SOFTFUSE_DEVICE bool touches(int v, int column, int width) const {
+    return column < end && (v > 0 || column + width > begin);
+  }
+  SOFTFUSE_DEVICE bool covers(int v, int column, int width) const {
+    return column + width <= end && (v > 0 || column >= begin);
+  }
 };
 
 // How far a row's vectors can be trusted to be aligned and whole.
@@ -64,7 +68,9 @@ struct Line {
       });
     } else {
       each_vector(reach, stride, [&](int v, int column, char* at) {
-        const auto element = [&](int e) { return reach.touches(v, column + e, 1) ? as<Bits<T>>(at + e * stride) : Bits<T>(); };
+        const auto element = [&](int e) {
+          return reach.touches(v, column + e, 1) ? as<Bits<T>>(at + e * stride) : Bits<T>();
+        };
         SOFTFUSE_UNROLL
         for (int e = 0; e < kWidth; e += 2)
           pieces[v][e / kPiece].set(e % kPiece / 2, Number<T>::join(element(e), element(e + 1)));

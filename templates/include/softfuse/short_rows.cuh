@@ -14,7 +14,9 @@ struct Span {
   int bytes;
 
   SOFTFUSE_DEVICE Span(const View& view, int first_row, int row_bytes, int rows, char* buffer)
-      : global(view.data + 1ll * first_row * row_bytes), shared(buffer + misalignment(global)), bytes(rows * row_bytes) {}
+      : global(view.data + 1ll * first_row * row_bytes),
+        shared(buffer + misalignment(global)),
+        bytes(rows * row_bytes) {}
 
   // Calls f(offset) for the thread's share of the 16-byte units that touch the span.
   template <class F>
@@ -22,7 +24,9 @@ struct Span {
     for (int offset = 16 * threadIdx.x - misalignment(global); offset < bytes; offset += 16 * blockDim.x) f(offset);
   }
 
-  SOFTFUSE_DEVICE void fetch(int offset) const { copy_unit_async(shared + offset, global + offset, min(16, bytes - offset)); }
+  SOFTFUSE_DEVICE void fetch(int offset) const {
+    copy_unit_async(shared + offset, global + offset, min(16, bytes - offset));
+  }
 };
 
 // Whether any column from `element` to `last` of the block's span is visible.
@@ -65,7 +69,8 @@ SOFTFUSE_DEVICE void packed_rows(const P& p) {
     const int row = base + team.row, element = row * p.n + first;
     const RowPlace<P> place(p, first_row + row);
     RowChunk<P> values;
-    values.load(p, In{x.shared + element * In::kSize, P::kWidth * In::kSize}, place, scale, first, {P::kWidth, 0, (kReadsGlobal ? place.end(p) : p.n) - first});
+    values.load(p, In{x.shared + element * In::kSize, P::kWidth * In::kSize}, place, scale, first,
+                {P::kWidth, 0, (kReadsGlobal ? place.end(p) : p.n) - first});
     const Stats own = values.exponentiate();
     const Normalizer<P::kLog> normalize(own.max, place.close(p, team.merge_in_warp(own), team.lane == 0));
     const Out line{out.shared + element * Out::kSize, P::kWidth * Out::kSize};
@@ -77,7 +82,8 @@ SOFTFUSE_DEVICE void packed_rows(const P& p) {
   out.each_unit([&](int offset) {
     const Line<typename P::Out, kUnit, 1, Fit::kAny> unit{out.global + offset, Out::kSize};
     const int element = offset / Out::kSize;
-    unit.write({0, -element, rows * p.n - element}, [&](int) { return as<Packed<typename P::Out, kUnit>>(out.shared + offset); });
+    unit.write({0, -element, rows * p.n - element},
+               [&](int) { return as<Packed<typename P::Out, kUnit>>(out.shared + offset); });
   });
 }
 

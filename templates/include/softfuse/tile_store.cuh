@@ -98,7 +98,9 @@ struct TileStore {
   template <class Pairs>
   SOFTFUSE_DEVICE void stage_shifted(char* image, int first_row, Pairs pair) const {
     constexpr int kSure = kColumns - kMostPadding;  // columns that every row has
-    const auto row = [&](int r) { return image + (first_row + row_in_strip(r)) * pitch() + first_own_column() * kSize; };
+    const auto row = [&](int r) {
+      return image + (first_row + row_in_strip(r)) * pitch() + first_own_column() * kSize;
+    };
     char* const rows[2] = {row(0), row(1)};
     const int end = width - first_own_column();
     const auto in_row = [&](int column) { return column + 8 <= kSure || column < end; };
@@ -146,7 +148,8 @@ struct TileStore {
   SOFTFUSE_DEVICE void send_dense(char* to, int bytes) const {
     char* const from = buffer + misalignment(to);
     const Run run(to, bytes);
-    if (run.middle && cute::elect_one_sync()) cute::SM90_BULK_COPY_S2G::copy(from + run.head, to + run.head, run.middle);
+    if (run.middle && cute::elect_one_sync())
+      cute::SM90_BULK_COPY_S2G::copy(from + run.head, to + run.head, run.middle);
     cute::tma_store_arrive();
     if (const int byte = run.ragged_byte(); byte >= 0 && lane() < 16) as<Bits<T>>(to + byte) = as<Bits<T>>(from + byte);
   }
@@ -156,7 +159,8 @@ struct TileStore {
     char* const image = buffer + misalignment(corner);
     const Run own(corner + lane() * view.row_stride, bytes);
     for (int row = lane(); row < rows && own.middle; row += 32)
-      cute::SM90_BULK_COPY_S2G::copy(image + row * pitch() + own.head, corner + row * view.row_stride + own.head, own.middle);
+      cute::SM90_BULK_COPY_S2G::copy(image + row * pitch() + own.head, corner + row * view.row_stride + own.head,
+                                     own.middle);
     cute::tma_store_arrive();
     SOFTFUSE_UNROLL
     for (int pair = 0; pair < 8; pair += 2) {

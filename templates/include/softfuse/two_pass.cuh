@@ -20,7 +20,8 @@ struct TwoPass : OptionalSteps {
 
     SOFTFUSE_DEVICE Corner tile(int j) const {
       const P& p = this->p;
-      const int item = this->cluster + j / P::kStacked * (gridDim.x / P::kCluster), within = p.panel_tiles.remainder(item);
+      const int item = this->cluster + j / P::kStacked * (gridDim.x / P::kCluster),
+                within = p.panel_tiles.remainder(item);
       const int first = p.panel_tiles.quotient(item) * p.panel.value;
       const Divisor& height = p.bands - first >= p.panel.value ? p.panel : p.last_panel;
       return this->corner(j, first + height.remainder(within), height.quotient(within));
