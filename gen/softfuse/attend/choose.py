@@ -27,9 +27,9 @@ def choose(problem: Problem, device: Device) -> tuple[AttentionConfig, str]:
         for columns in _COLUMNS
         for groups in (1, 2, 3)
     ]
-    for config in sorted(
-        (c for c in candidates if c.most_blocks and c.registers <= 256), key=lambda c: _cost(c, values)
-    ):
+    # The narrowest tile stays, even if it spills, so that every depth has a kernel.
+    fitting = [c for c in candidates if c.most_blocks and (c.registers <= 256 or c.columns == _COLUMNS[0])]
+    for config in sorted(fitting, key=lambda c: _cost(c, values)):
         plan = attention_plan(config)
         if not (unmet := plan.unmet(plan.resolve(values))):
             return config, _REASONS[config.strategy]
