@@ -5,6 +5,8 @@ namespace softfuse {
 
 struct Arguments {
   using Operand = cutlass::half_t;
+  using ScoreMma = cute::SM90_64x64x16_F32F16F16_RS<cute::GMMA::Major::K, cute::GMMA::Major::K>;
+  using MixMma = cute::SM90_64x64x16_F32F16F16_RS<cute::GMMA::Major::K, cute::GMMA::Major::MN>;
   static constexpr int kDepth = 64, kColumns = 64, kGroups = 1, kStages = 1;
   static constexpr int kSharedBytes = 33792;
   static constexpr Staging kQuery{Access::kBoxes, 128, 2048};

@@ -17,6 +17,7 @@ using Sm90Mainloop =
 
 struct Arguments {
   using Collective = Sm90Mainloop;
+  using Mma = cute::SM90_64x256x16_F32F16F16_SS<cute::GMMA::Major::K, cute::GMMA::Major::K>;
   static constexpr int kColumns = 256, kMostPadding = 0, kStacked = 2, kAbreast = 1;
   static constexpr int kGroups = 2, kCouriers = 2, kCluster = 1;
   static constexpr int kHeldStages = 1, kBSlots = 2;

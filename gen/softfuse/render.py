@@ -5,7 +5,7 @@ from functools import cache
 import jinja2
 from cutlass_library import DataTypeNames, DataTypeTag
 
-from softfuse.matmul.mainloop import STANDARD_COLUMNS, emit_mainloop
+from softfuse.matmul.mainloop import emit_mainloop
 from softfuse.operations import Config, plan_of
 
 
@@ -31,5 +31,6 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["cpp_type"] = DataTypeTag.__getitem__
     environment.filters["camel"] = lambda name: name.title().replace("_", "")
-    environment.globals |= {"emit_mainloop": emit_mainloop, "STANDARD_COLUMNS": STANDARD_COLUMNS}
+    environment.filters["mma_types"] = lambda dtype: f"F32{DataTypeNames[dtype].upper() * 2}"
+    environment.globals["emit_mainloop"] = emit_mainloop
     return environment

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar
 
-from cutlass_library import DataTypeNames
-
 from softfuse.expr import Expr, Values, evaluate
 from softfuse.plan import NO_ROW_ARGUMENTS, Condition, Launch, Plan, aligned, common_fields, divisors, integers
 from softfuse.problem import STATS_BYTES, Spec, size_of
@@ -25,10 +23,6 @@ class DirectConfig:
     strategy: ClassVar = "direct"
     template: ClassVar = "direct"
     most_threads: ClassVar = 32 * _MOST_WARPS
-
-    @property
-    def mma(self) -> str:
-        return f"SM80_16x8x16_F32{DataTypeNames[self.spec.dtype].upper() * 2}F32_TN"
 
     @property
     def summary(self) -> str:

@@ -9,9 +9,6 @@ from softfuse.matmul.config import STAGE_DEPTH, TileConfig
 from softfuse.problem import size_of
 from softfuse.staging import TILE_ROWS
 
-# Other widths of WGMMA are in a large header that only their kernels include.
-STANDARD_COLUMNS = (16, 32, 64, 96, 128, 192, 256)
-
 
 def emit_mainloop(config: TileConfig, alias: str) -> str:
     dtype, single = config.spec.dtype, cl.DataType.f32

@@ -55,7 +55,7 @@ struct KeyRing {
     using Atom = conditional_t<kBoxColumns == 64, GMMA::Layout_K_SW128_Atom<T>, GMMA::Layout_K_SW64_Atom<T>>;
     signals.keys[step % kStages].wait(step / kStages % 2);
     const auto layout = tile_to_shape(Atom{}, Shape<Int<kColumns>, Int<kDepth>>{});
-    multiply<GMMA::Major::K>(query, stages.keys, step % kStages, layout, x.value, false);
+    multiply<typename P::ScoreMma>(query, stages.keys, step % kStages, layout, x.value, false);
   }
 
   SOFTFUSE_DEVICE void await_values(unsigned step) const { signals.values[step % kStages].wait(step / kStages % 2); }
@@ -75,7 +75,7 @@ struct KeyRing {
     using namespace cute;
     using Atom = conditional_t<kBoxColumns == 64, GMMA::Layout_MN_SW128_Atom<T>, GMMA::Layout_MN_SW64_Atom<T>>;
     const auto layout = tile_to_shape(Atom{}, Shape<Int<kDepth>, Int<kColumns>>{}, Step<_2, _1>{});
-    multiply<GMMA::Major::MN>(weights, stages.values, step % kStages, layout, output, adds);
+    multiply<typename P::MixMma>(weights, stages.values, step % kStages, layout, output, adds);
   }
 
   SOFTFUSE_DEVICE void release(unsigned step) const {
@@ -99,11 +99,11 @@ struct KeyRing {
   }
 
   // Pairs in a Fragment's order are in the order that WGMMA wants for its left side.
-  template <cute::GMMA::Major kMajor, class Layout>
+  template <class Mma, class Layout>
   static SOFTFUSE_DEVICE void multiply(Pair<T>* left, Tile* right, int stage, Layout layout, float* result, bool adds) {
     using namespace cute;
     using Size = Shape<_64, Int<size<0>(Layout{})>, Int<size<1>(Layout{})>>;
-    auto mma = make_tiled_mma(GMMA::rs_op_selector<T, T, float, Size, GMMA::Major::K, kMajor>());
+    auto mma = make_tiled_mma(Mma{});
     auto a = make_tensor(make_rmem_ptr(reinterpret_cast<T*>(left)), partition_shape_A(mma, select<0, 2>(Size{})));
     auto c = make_tensor(make_rmem_ptr(result), partition_shape_C(mma, select<0, 1>(Size{})));
     const auto first = mma.get_slice(0).partition_fragment_B(make_tensor(make_smem_ptr(&right[0][0][0][0]), layout));

@@ -1,8 +1,8 @@
 // Hopper's mainloop: one thread feeds a ring of stages by TMA, and warpgroups take turns at WGMMA,
 // a tile each, so that one's epilogue hides behind another's products.
 //
-// The MMA and the shared-memory layouts are those of CUTLASS's collective, P::Collective. Its
-// loads are not: they need host code, and they fetch both operands for every tile.
+// The tile, the ring and the shared-memory layouts are those of CUTLASS's collective, P::Collective.
+// Its loads are not used: they need host code, and they fetch both operands for every tile.
 //
 // A stage is 64 steps of K. With P::kHeldStages > 0, all of a tile's B stays in one of P::kBSlots
 // slots for as long as the following tiles use it, and the ring carries only A. With
@@ -141,7 +141,7 @@ struct Mainloop {
 
     SOFTFUSE_DEVICE void multiply(FragmentOf<P>& x) {
       using namespace cute;
-      typename Collective::TiledMma mma;
+      auto mma = make_tiled_mma(typename P::Mma{});
       const auto thread = mma.get_slice(0);
       const auto shape = partition_shape_C(mma, take<0, 2>(typename Collective::TileShape{}));
       auto products = make_tensor(make_rmem_ptr(x.value), shape);
