@@ -43,8 +43,8 @@ struct TileStore {
     else stage_boxes(buffer + first_row * kBoxBytes, pair);
   }
 
-  // Comes between the two steps, in the warp that sends. It waits for all of the warp's earlier stores, so in a
-  // warp that has just published its stats it would cost a trip to L2.
+  // Comes between the two steps, in the warp that sends. It is a memory barrier, which a warp that has just
+  // published its stats should not have to sit through.
   SOFTFUSE_DEVICE void fence() const {
     if constexpr (kAccess != Access::kStrided) cute::tma_store_fence();
   }
