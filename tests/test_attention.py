@@ -152,7 +152,7 @@ def test_empty_sizes(device, sizes):
     ("batch", "queries", "keys"), [(32768, 16, 16), (40, 4000, 77), (500, 450, 197), (1, 700, 9000)]
 )
 def test_many_blocks_passes_and_tiles_give_the_same_bits(batch, queries, keys):
-    inputs = heads("cuda", queries, keys)
+    inputs = heads("cuda", queries, keys, batch=batch)
     options = {"lengths": torch.randint(0, keys + 1, (batch,), device="cuda"), "causal": "cache_end"}
     attend(*inputs, **options, bias=torch.randn(queries, keys, device="cuda").half(), return_probs=True)
     first = attend(*inputs)

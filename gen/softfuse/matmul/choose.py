@@ -120,8 +120,6 @@ def _candidates(base: TileConfig, values: Values) -> Iterator[TileConfig]:
 def _mainloops(base: TileConfig, values: Values) -> Iterator[TileConfig]:
     k_stages, row_tiles = ceil_div(values["k"], STAGE_DEPTH), ceil_div(values["m"], TILE_ROWS)
     shallow = k_stages <= _MOST_HELD_STAGES
-    if shallow and base.strategy == "exchange":
-        base = replace(base, inbox_tiles=16)
     if shallow and (base.strategy == "resweep" or (base.strategy != "two_pass" and row_tiles > 1)):
         yield replace(base, held_stages=k_stages, b_slots=2)
     if base.strategy == "resweep":
@@ -177,6 +175,7 @@ def _most_groups(base: TileConfig, columns: int, values: Values) -> int:
 @cache
 def with_stages(config: TileConfig, shared_bytes: int) -> TileConfig | None:
     """Gives the ring the shared memory that is left, or None if that is too little."""
+    shared_bytes = (shared_bytes + 1024) // config.blocks_per_sm - 1024  # the driver keeps 1 KB for each block
     stages = min(_MOST_STAGES, (shared_bytes - config.shared_bytes) // config.stage_bytes)
     rotation = config.groups * config.held_stages
     if config.strategy == "resweep" and stages >= rotation:

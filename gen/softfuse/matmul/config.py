@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import ClassVar
 
 from softfuse.expr import round_up
-from softfuse.problem import STATS_BYTES, Spec, size_of
+from softfuse.problem import Spec, size_of
 from softfuse.staging import STRIP_ROWS, TILE_ROWS, Access, Staging
 
 STAGE_DEPTH = 64
-_SIGNAL_BYTES = 2048  # room for a block's barriers and handovers
+_SIGNAL_BYTES = 512  # room for a block's barriers
 
 # A short list keeps the number of kernels down.
 RESIDENT_COLUMNS = (16, 32, 48, 64, 80, 96, 128, 160, 200, 256)
@@ -29,7 +29,7 @@ class TileConfig:
     b_slots: int = 1
     one_courier: bool = False  # the warpgroups share one, and its buffer
     abreast: int = 1
-    inbox_tiles: int = 0  # see exchange.cuh
+    blocks_per_sm: int = 1
     a_k_major: bool = True
     b_k_major: bool = True
     out: Access = Access.BOXES
@@ -58,8 +58,15 @@ class TileConfig:
     @property
     def registers(self) -> tuple[int, int]:
         """Per thread, for the warpgroup that serves and for the others. Together they are what the launch gets."""
-        service = 56 if self.strategy == "exchange" and self.out == Access.SPANS else 40
-        return service, ((504 if self.groups == 2 else 512) - service) // self.groups // 8 * 8
+        launched = 512 // (self.blocks_per_sm * (self.groups + 1)) // 8 * 8 * (self.groups + 1)
+        least_service = 24 if self.strategy == "exchange" and self.columns > 224 else 32
+        consumer = (launched - least_service) // self.groups // 8 * 8
+        return launched - consumer * self.groups, consumer
+
+    @property
+    def inbox_size(self) -> int:
+        """The messages that a thread of `exchange` has registers for."""
+        return 2 if self.groups > 2 else 4 if self.columns > 224 or size_of(self.spec.out_dtype) == 4 else 6
 
     @property
     def most_padding(self) -> int:
@@ -89,8 +96,7 @@ class TileConfig:
         held = self.b_slots * self.held_stages * self.columns * STAGE_DEPTH * size_of(self.spec.dtype)
         owners = {"out": self.couriers, "bias": 4 * self.groups, "mask": 4 * self.groups}
         buffers = sum(round_up(owners[name] * staging.buffer_bytes, 1024) for name, staging in self.stagings.items())
-        inboxes = self.couriers * self.inbox_tiles * TILE_ROWS * STATS_BYTES
-        return self.stages * self.stage_bytes + held + buffers + inboxes + _SIGNAL_BYTES
+        return self.stages * self.stage_bytes + held + buffers + _SIGNAL_BYTES
 
     @property
     def summary(self) -> str:

@@ -10,7 +10,7 @@ from softfuse.problem import STATS_BYTES, size_of
 from softfuse.staging import TILE_ROWS, Access, operand_condition, tensor_map
 
 NORMALIZE_WARPS = 4
-_MAILBOX_SLOTS = 4
+_MAILBOX_SLOTS = 2
 
 
 @cache
@@ -22,7 +22,7 @@ def tile_plan(config: TileConfig) -> Plan:
         "bands_per_batch": f"ceil_div(m, {config.band_rows})",
         "bands": "batch * bands_per_batch",
         "b_read_once": "bands == 1",
-        "clusters": f"max(1, sms // {config.cluster})",
+        "clusters": f"max(1, sms * {config.blocks_per_sm} // {config.cluster})",
     }
     fields = [
         *common_fields("a", "b"),

@@ -133,11 +133,9 @@ def _long(config: RowConfig) -> _Shape:
     if config.width > 1:
         conditions.append(Condition(f"out.column == {size}", "contiguous rows of out"))
 
-    blocks, block = "ceil_div(rows, block_rows * passes) * parts", "lanes * block_rows"
-    # Several rows to a block overlap loads with stores. Many waves of blocks keep the last one short.
-    definitions["passes"] = "max(1, min(8, rows * parts // (block_rows * sms * 16)))" if config.fetches else "1"
+    blocks, block = "ceil_div(rows, block_rows) * parts", "lanes * block_rows"
     definitions["slots"] = "chunks" if config.fetches else "chunks - 1"
-    extra = ("passes", "slots", "chunks", "block_board", "board_bytes")
+    extra = ("slots", "chunks", "block_board", "board_bytes")
     if config.strategy == "split":
         launches = tuple(Launch(f"softmax_{job}_parts", blocks, block, "board_bytes") for job in ("measure", "write"))
         return definitions, conditions, launches, extra
@@ -150,5 +148,5 @@ def _boards(config: RowConfig) -> dict[str, Expr]:
     cluster_board = "parts * block_rows" if config.spills else "0"
     return {
         "block_board": "lanes // warp_lanes * block_rows",
-        "board_bytes": f"2 * round_up((block_board + {cluster_board}) * {STATS_BYTES}, 16)",
+        "board_bytes": f"round_up((block_board + {cluster_board}) * {STATS_BYTES}, 16)",
     }

@@ -121,7 +121,7 @@ struct Pass {
       else if (row >= 0) logits.prepare({strip.batch, row, 0});
       use(values);
     };
-    if (logits.blank) {
+    if (logits.sight.blank) {
       Blank<false> blank;
       hand_over(blank);
     } else {
@@ -148,6 +148,9 @@ SOFTFUSE_DEVICE void attention(const P& p) {
     if constexpr (P::kBiased) shared.bias_arrived[warp].init(1);
     if constexpr (P::kMasked) shared.mask_arrived[warp].init(1);
     if (warp == 0) shared.signals.init();
+    if (warp == 1) prefetch(p.query_map), prefetch(p.key_map);
+    if (warp == 2) prefetch(p.bias_map), prefetch(p.value_map);
+    if (warp == 3) prefetch(p.out_map);
   }
   cutlass::arch::fence_barrier_init();
   __syncthreads();

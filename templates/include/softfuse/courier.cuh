@@ -1,24 +1,13 @@
 // The two ends of a tile's handover: the warps that compute it, and the courier warp that stores it.
 //
-// They alternate strictly. The courier says `ready` when its buffer is free for a warpgroup's next
-// tile, and the warpgroup says `staged` when the tile is in it.
+// They alternate strictly. The courier says when its buffer is ready for a warpgroup's next tile,
+// and the warpgroup says when the tile is staged in it.
 #pragma once
 
+#include "signal.cuh"
 #include "tile_store.cuh"
 
 namespace softfuse {
-
-constexpr int kTileMessageBytes = kTileRows * sizeof(Stats);
-
-// One for each warpgroup.
-template <class P>
-struct Handover {
-  cutlass::arch::ClusterBarrier ready, staged;
-  Normalizer<P::kLog> normalize[32][2];  // from `exchange`, for each quad's two rows
-  int lead;
-
-  SOFTFUSE_DEVICE void init() { ready.init(1), staged.init(4); }
-};
 
 template <class P>
 using OutStore = TileStore<P, P::kOut.access, P::kOut.box_bytes, P::kColumns, kTileRows, P::kMostPadding>;
@@ -33,10 +22,11 @@ template <class P, class Order>
 struct Warp {
   const P& p;
   const Order& order;
-  int first_row;  // in the tile
-  Handover<P>& handover;
+  int group, first_row;  // in the tile
   OutStore<P> store;
-  int phase = 0;
+  const int& lead;  // from the courier: the misalignment of the tile's corner
+  // Left alone, warpgroups fall into step: all want the exponential unit at once, and then none does.
+  Turn<Event::kTurnToExponentiate, P::kGroups> turn{group};
 
   SOFTFUSE_DEVICE Corner strip(int j) const {
     Corner corner = order.tile(j);
@@ -44,70 +34,52 @@ struct Warp {
     return corner;
   }
 
-  SOFTFUSE_DEVICE void await_buffer() {
-    handover.ready.wait(phase);
-    phase ^= 1;
+  // Once for each tile. See Fragment::exponentiate.
+  template <class Strip, class... Midway>
+  SOFTFUSE_DEVICE void exponentiate(Strip& x, const float (&top)[2], Stats (&own)[2], Midway... midway) const {
+    turn.await();
+    x.exponentiate(top, own, midway...);
+    turn.pass();
   }
 
-  SOFTFUSE_DEVICE void signal() const {
-    __syncwarp();
-    if (lane() == 0) handover.staged.arrive();
-  }
-
-  template <class Pairs>
-  SOFTFUSE_DEVICE void stage(bool has_rows, Pairs pair) const {
-    if (has_rows) store.stage(first_row, handover.lead, pair);
-    signal();
+  // The same, relative to the strip's own max.
+  template <class Strip, class... Midway>
+  SOFTFUSE_DEVICE void exponentiate_alone(Strip& x, Stats (&own)[2], Midway... midway) const {
+    float top[2] = {minus_infinity(), minus_infinity()};
+    x.raise_to_max(top);
+    exponentiate(x, top, own, midway...);
   }
 
   // pair(i) gives the thread's pair i.
   template <class Pairs>
-  SOFTFUSE_DEVICE void write(Corner strip, Pairs pair) {
-    await_buffer();
-    stage(strip.row < p.m, pair);
+  SOFTFUSE_DEVICE void write(bool has_rows, Pairs pair) const {
+    BufferReady{group}.await();
+    if (has_rows) store.stage(first_row, lead, pair);
+    TileStaged{group}.give();
   }
 };
 
 // There is a courier, with a buffer, for each warpgroup, or one for all.
-template <class P>
-struct Courier {
-  Handover<P>* handovers;
-  OutStore<P> store;
-  char* inbox;  // for `exchange`
-  unsigned phases = 0;
-
-  SOFTFUSE_DEVICE Handover<P>& handover(unsigned j) const { return handovers[j % P::kGroups]; }
-
-  SOFTFUSE_DEVICE void await_signal(unsigned j) {
-    handover(j).staged.wait(phases >> j % P::kGroups & 1);
-    phases ^= 1 << j % P::kGroups;
-  }
-
-  template <class Strategy, class Order>
-  SOFTFUSE_DEVICE void deliver(const Order& order, int first) {
-    for (int j = first; j < order.count(); j += P::kCouriers) {
-      if (!order.writes(j)) continue;
-      const auto address = store.address(order.tile(j));
-      if (store.kShifted && lane() == 0) handover(j).lead = misalignment(address.corner);
-      Strategy::brief(*this, order, j);
-      store.drain();
-      if (lane() == 0) handover(j).ready.arrive();
-      await_signal(j);
-      store.fence();
-      if (j + P::kCouriers < order.count()) Strategy::anticipate(*this, order, j + P::kCouriers);
-      store.send(address);
-    }
+template <class P, class Order>
+SOFTFUSE_DEVICE void deliver(const Order& order, int first, const OutStore<P>& store, int& lead) {
+  for (int j = first; j < order.count(); j += P::kCouriers) {
+    if (!order.writes(j)) continue;
+    const int group = unsigned(j) % P::kGroups;
+    const auto address = store.address(order.tile(j));
+    if (store.kShifted && lane() == 0) lead = misalignment(address.corner);
     store.drain();
+    BufferReady{group}.give();
+    TileStaged{group}.await();
+    store.fence();
+    store.send(address);
   }
-};
+  store.drain();
+}
 
 // The steps that only some strategies have. See matmul_softmax.cuh.
 struct OptionalSteps {
-  template <class... Ignored>
-  static SOFTFUSE_DEVICE void brief(const Ignored&...) {}
-  template <class... Ignored>
-  static SOFTFUSE_DEVICE void anticipate(const Ignored&...) {}
-  SOFTFUSE_DEVICE void finish() {}
+  SOFTFUSE_DEVICE void anticipate(int) {}
+  SOFTFUSE_DEVICE void finish(int) {}
 };
 
 }  // namespace softfuse

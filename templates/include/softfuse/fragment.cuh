@@ -9,7 +9,7 @@
 
 namespace softfuse {
 
-constexpr int kTileRows = 64, kStripRows = 16, kQuad = 4, kQuadPeers = kQuad - 1;
+constexpr int kTileRows = 64, kStripRows = 16, kQuad = 4;
 
 // The shuffle tells the compiler that the whole warp agrees.
 SOFTFUSE_DEVICE int warp_in_block() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
@@ -21,9 +21,23 @@ SOFTFUSE_DEVICE bool leads_quad() { return lane() % kQuad == 0; }
 // Counted from the thread's first column.
 SOFTFUSE_DEVICE constexpr int pair_column(int i) { return i / 2 * 8; }
 
+// Reductions along the thread's two rows. Shuffles keep their order, so the rows go step by step together.
+template <class Op>
+SOFTFUSE_DEVICE void reduce_across_quad(float (&x)[2], Op op) {
+  SOFTFUSE_UNROLL
+  for (int i = 0; i < 4; ++i) x[i % 2] = reduce_across(x[i % 2], 1 << i / 2, op);
+}
+
+SOFTFUSE_DEVICE void max_across_quad(float (&x)[2]) { reduce_across_quad(x, Larger{}); }
+SOFTFUSE_DEVICE void sum_across_quad(float (&x)[2]) { reduce_across_quad(x, Plus{}); }
+
 // Where a tile or a strip starts.
 struct Corner {
   int batch, row, column;
+};
+
+struct Nothing {
+  SOFTFUSE_DEVICE void operator()() const {}
 };
 
 template <int kColumns, bool kLog>
@@ -41,19 +55,33 @@ struct Fragment {
       if (e >= begin / 2 && e < end / 2) f(value[e], e / 2 % 2, pair_column(e / 2) + e % 2);
   }
 
-  // Raises `top` to each row's largest value. Two chains per row hide the instruction's latency.
+  // Raises `top` to each row's largest value. Four chains per row hide the instruction's latency.
   SOFTFUSE_DEVICE void raise_to_max(float (&top)[2]) {
-    float chain[2][2] = {{top[0], top[0]}, {top[1], top[1]}};
-    each([&](float x, int r, int column) { chain[r][column % 2] = fmaxf(chain[r][column % 2], x); });
+    float chain[2][4];
+    each([&](float x, int r, int column) {
+      float& most = chain[r][column / 8 % 2 * 2 + column % 2];
+      most = column < 16 ? x : fmaxf(most, x);
+    });
     SOFTFUSE_UNROLL
-    for (int r = 0; r < 2; ++r) top[r] = max_across(fmaxf(chain[r][0], chain[r][1]), kQuadPeers);
+    for (int r = 0; r < 2; ++r)
+      top[r] = fmaxf(top[r], fmaxf(fmaxf(chain[r][0], chain[r][1]), fmaxf(chain[r][2], chain[r][3])));
+    max_across_quad(top);
   }
 
   // Makes the values provisional (see Normalizer) relative to `top`, and returns the rows' stats.
-  SOFTFUSE_DEVICE void exponentiate(const float (&top)[2], Stats (&stats)[2]) {
+  // The exponential unit sets the pace, so what `midway` does costs little.
+  template <class Midway = Nothing>
+  SOFTFUSE_DEVICE void exponentiate(const float (&top)[2], Stats (&stats)[2], Midway midway = {}) {
     float sum[2] = {0, 0};
+    const auto in_halves = [&](auto step) {
+      constexpr int kHalf = kColumns / 16 * 8;
+      each(step, 0, kHalf);
+      sum[0] = opaque(sum[0]), sum[1] = opaque(sum[1]);  // or the additions sink past `midway`
+      midway();
+      each(step, kHalf);
+    };
     if constexpr (kLog) {
-      each([&](float& x, int r, int) {
+      in_halves([&](float& x, int r, int) {
         x = (x - origin(top[r])) * unit;
         sum[r] += exp2_fast(x * kLog2E);
       });
@@ -69,19 +97,13 @@ struct Fragment {
         offset[r] = modest ? -product : 0;
         first[r] = modest ? 0 : top[r];
       }
-      if (__any_sync(kAllLanes, first[0] != 0 || first[1] != 0))
+      if (rarely(__any_sync(kAllLanes, first[0] != 0 || first[1] != 0)))
         each([&](float& x, int r, int) { x -= first[r]; });
-      each([&](float& x, int r, int) { sum[r] += x = exp2_fast(fmaf(x, rate, offset[r])); });
+      in_halves([&](float& x, int r, int) { sum[r] += x = exp2_fast(fmaf(x, rate, offset[r])); });
     }
+    sum_across_quad(sum);
     SOFTFUSE_UNROLL
-    for (int r = 0; r < 2; ++r) stats[r] = {scaled(top[r], unit), sum_across(sum[r], kQuadPeers)};
-  }
-
-  // The same, relative to the strip's own max.
-  SOFTFUSE_DEVICE void exponentiate(Stats (&stats)[2]) {
-    float top[2] = {minus_infinity(), minus_infinity()};
-    raise_to_max(top);
-    exponentiate(top, stats);
+    for (int r = 0; r < 2; ++r) stats[r] = {scaled(top[r], unit), sum[r]};
   }
 
   template <class T>
@@ -100,8 +122,12 @@ struct Fragment {
 template <bool kLog>
 struct Blank {
   SOFTFUSE_DEVICE void raise_to_max(float (&)[2]) {}
-  SOFTFUSE_DEVICE void exponentiate(Stats (&stats)[2]) { stats[0] = stats[1] = Stats::empty(); }
-  SOFTFUSE_DEVICE void exponentiate(const float (&)[2], Stats (&stats)[2]) { exponentiate(stats); }
+
+  template <class Midway = Nothing>
+  SOFTFUSE_DEVICE void exponentiate(const float (&)[2], Stats (&stats)[2], Midway midway = {}) {
+    midway();
+    stats[0] = stats[1] = Stats::empty();
+  }
 
   template <class T, class... Ignored>
   SOFTFUSE_DEVICE Pair<T> pair(int, const Ignored&...) const {
@@ -110,19 +136,20 @@ struct Blank {
   }
 };
 
-// close_row for `row` of a tile and the one 8 below. The first column tile reports the logsumexp.
+// close_row for the thread's rows. The first column tile reports the logsumexp.
 template <class P>
-SOFTFUSE_DEVICE void close_rows(const P& p, Corner tile, int row, Stats (&whole)[2], bool reports) {
+SOFTFUSE_DEVICE void close_rows(const P& p, Corner strip, Stats (&whole)[2]) {
+  if (!rarely(has_row_arguments(p))) return;
   SOFTFUSE_UNROLL
   for (int r = 0; r < 2; ++r)
-    whole[r] = close_row(p, tile.batch, tile.row + row + 8 * r, whole[r], reports && tile.column == 0);
+    whole[r] = close_row(p, strip.batch, strip.row + row_in_strip(r), whole[r], leads_quad() && strip.column == 0);
 }
 
 // The normalizers of the thread's rows, whose values are relative to the whole row's max.
 template <class P>
 SOFTFUSE_DEVICE void close_strip(const P& p, Corner strip, const Stats (&own)[2], Normalizer<P::kLog> (&normalize)[2]) {
   Stats whole[2] = {own[0], own[1]};
-  if (has_row_arguments(p)) close_rows(p, strip, row_in_strip(0), whole, leads_quad());
+  close_rows(p, strip, whole);
   SOFTFUSE_UNROLL
   for (int r = 0; r < 2; ++r) normalize[r] = {own[r].max, whole[r]};
 }

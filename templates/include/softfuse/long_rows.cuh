@@ -18,11 +18,9 @@ struct LongRow {
   static constexpr bool kLong = P::kSpills || P::kSplit;
 
   const P& p;
-  int pass = 0;  // of the p.passes rows that the block takes one after another
   RowTeam<P> team{p};
   int part = kLong ? p.parts.remainder(blockIdx.x) : 0;
-  RowPlace<P> place{
-      p, (kLong ? p.parts.quotient(blockIdx.x) * p.passes + pass : blockIdx.x) * p.block_rows.value + team.row};
+  RowPlace<P> place{p, (kLong ? p.parts.quotient(blockIdx.x) : blockIdx.x) * p.block_rows.value + team.row};
   int step = p.lanes.value * P::kWidth;
   // Long rows align whole warps to cache lines.
   int lead = P::kWhole ? 0 : misalignment(p.out.at(place.batch, place.row), kLong ? 128 : 16) / sizeof(Bits<Out>);
@@ -75,7 +73,7 @@ SOFTFUSE_DEVICE char* shared_memory() {
   return memory;
 }
 
-// Where a thread's chunks wait. Shared memory holds two sets of the block's and the cluster's boards,
+// Where a thread's chunks wait. Shared memory holds the block's and the cluster's boards,
 // then [slot][vector][thread] of provisional values, then [chunk][thread] of their max.
 template <class P>
 struct Slots {
@@ -99,14 +97,19 @@ struct Slots {
   }
 };
 
-// A thread keeps its last chunk in registers, and the others wait in their slots. With P::kFetches
-// the input arrives in those slots too, and each is refilled from the next row as soon as it is free.
+// `held`: the parts are a cluster, and the row is read once. A thread keeps its last chunk in registers,
+// and the others wait in their slots. With P::kFetches the input arrives in those slots too, all at once.
 template <class P>
-SOFTFUSE_DEVICE void hold_row(const P& p, int pass) {
-  const LongRow<P> row{p, pass};
+SOFTFUSE_DEVICE void held_rows(const P& p) {
+  await_earlier_kernels();
+  const LongRow<P> row{p};
   const Slots<P> slots{p};
   const int waiting = P::kSpills ? p.chunks - 1 : 0;
-  if constexpr (P::kFetches) await_async_copies();
+  if constexpr (P::kSpills) row.team.join_cluster();
+  if constexpr (P::kFetches) {
+    for (int chunk = 0; chunk < p.chunks; ++chunk) slots.fetch(row, chunk);
+    await_async_copies();
+  }
 
   RowChunk<P> values;
   Stats own, stats;
@@ -121,15 +124,9 @@ SOFTFUSE_DEVICE void hold_row(const P& p, int pass) {
     for (int v = 0; v < P::kVectors; ++v) slots.vector(chunk, v) = values.vector(v, [](float x) { return x; });
   }
 
-  const LongRow<P> next{p, pass + 1};
-  const auto refill = [&](int chunk) {
-    if constexpr (P::kFetches)
-      if (pass + 1 < p.passes) slots.fetch(next, chunk);
-  };
-  refill(waiting);
-  Stats* const boards = reinterpret_cast<Stats*>(shared_memory() + pass % 2 * p.board_bytes / 2);
+  Stats* const boards = reinterpret_cast<Stats*>(shared_memory());
   stats = row.team.merge_in_block(stats, boards);
-  if constexpr (P::kSpills) stats = row.team.merge_in_cluster(stats, boards + p.block_board, row.part, pass == 0);
+  if constexpr (P::kSpills) stats = row.team.merge_in_cluster(stats, boards + p.block_board, row.part);
   stats = row.close(stats);
 
   row.write(waiting, values, own.max, stats);
@@ -142,18 +139,7 @@ SOFTFUSE_DEVICE void hold_row(const P& p, int pass) {
         vector.set(i, normalize.template packed<typename P::Out>(vector.pair(i)));
       return vector;
     });
-    refill(chunk);
   }
-}
-
-// `held`: the parts are a cluster, and the row is read once.
-template <class P>
-SOFTFUSE_DEVICE void held_rows(const P& p) {
-  await_earlier_kernels();
-  if constexpr (P::kSpills) RowTeam<P>(p).join_cluster();
-  if constexpr (P::kFetches)
-    for (int chunk = 0; chunk < p.chunks; ++chunk) Slots<P>{p}.fetch(LongRow<P>{p}, chunk);
-  for (int pass = 0; pass < (P::kFetches ? p.passes : 1); ++pass) hold_row(p, pass);
 }
 
 // `split`, first launch: each part leaves its stats in the workspace.

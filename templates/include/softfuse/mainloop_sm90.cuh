@@ -18,6 +18,7 @@
 #include <cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp>
 #include <cutlass/gemm/collective/builders/sm90_gmma_builder.inl>
 
+#include "signal.cuh"
 #include "strip_buffer.cuh"
 
 namespace softfuse {
@@ -39,12 +40,11 @@ struct Mainloop {
 
   struct Signals {
     TransferBarrier full[kStages];
-    Barrier empty[kStages], turn[P::kGroups];
+    Barrier empty[kStages];
     int b_slot[kStages];  // where a tile that starts in this stage finds its B, or kSkipped
 
     SOFTFUSE_DEVICE void init() {
       for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(4 * P::kAbreast * P::kCluster);
-      for (Barrier& barrier : turn) barrier.init(4);
     }
   };
 
@@ -118,14 +118,13 @@ struct Mainloop {
     Operands& operands;
     Signals& signals;
     int group;
-    int turn_phase = group == 0;
+    Turn<Event::kTurnToMultiply, P::kGroups / P::kAbreast> turn{group};
     unsigned step = group / P::kAbreast * stages_per_tile(p) % (2 * kStages);  // its stage, in a ring of two phases
     int slot;
 
     // Waits for the warpgroup's next tile. Returns whether to multiply it: a skipped tile is over.
     SOFTFUSE_DEVICE bool begin_tile() {
-      if constexpr (P::kAbreast == 1) signals.turn[group].wait(turn_phase);
-      turn_phase ^= 1;
+      turn.await();
       await_stage();
       slot = __shfl_sync(kAllLanes, signals.b_slot[step % kStages], 0);
       if (slot != kSkipped) return true;
@@ -139,7 +138,9 @@ struct Mainloop {
       return false;
     }
 
-    SOFTFUSE_DEVICE void multiply(FragmentOf<P>& x) {
+    // Calls `meanwhile` while the last products are under way.
+    template <class Meanwhile>
+    SOFTFUSE_DEVICE void multiply(FragmentOf<P>& x, Meanwhile meanwhile) {
       using namespace cute;
       auto mma = make_tiled_mma(typename P::Mma{});
       const auto thread = mma.get_slice(0);
@@ -176,6 +177,7 @@ struct Mainloop {
         previous = stage;
       }
       end_turn();
+      meanwhile();
       warpgroup_wait<0>();
       warpgroup_fence_operand(products);
       release(previous);
@@ -192,7 +194,7 @@ struct Mainloop {
 
     SOFTFUSE_DEVICE void end_turn() {
       if (P::kAbreast > 1) return;
-      if (lane() == 0) signals.turn[(group + 1) % P::kGroups].arrive();
+      turn.pass();
       step = (step + (P::kGroups - 1) * stages_per_tile(p)) % (2 * kStages);
     }
   };

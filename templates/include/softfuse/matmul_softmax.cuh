@@ -4,9 +4,9 @@
 // it to the strategy, warp by warp. One more warpgroup serves them: its first warp loads operands,
 // and the others are couriers, which store results. A strategy has:
 //   Order         its schedule
-//   take(j, x)    what to do with the logits of the block's tile j
-//   finish()      what is left to do after the warp's last tile
-//   brief(...)    what the courier tells the warpgroup before it stages tile j, and anticipate(...) to start on that
+//   anticipate(j) what to do while the block's tile j is multiplied
+//   take(j, x)    what to do with its logits
+//   finish(j)     what is left to do where the warp has no tile j
 #pragma once
 
 #include "mainloop_sm90.cuh"
@@ -29,15 +29,12 @@ struct SharedMemory {
   static constexpr int kMaskStart = (kBiasStart + kWarps * P::kBias.buffer_bytes + 1023) / 1024 * 1024;
 
   typename Mainloop<P>::Operands operands;
-  static constexpr int kInboxStart = kMaskStart + kWarps * P::kMask.buffer_bytes,
-                       kInboxBytes = P::kInboxTiles * kTileMessageBytes;
-  char buffers[kInboxStart + P::kCouriers * kInboxBytes];
+  char buffers[kMaskStart + kWarps * P::kMask.buffer_bytes];
   typename Mainloop<P>::Signals signals;
   TransferBarrier bias_arrived[kWarps], mask_arrived[kWarps];
-  Handover<P> handovers[P::kGroups];
+  int leads[P::kCouriers];
 
   SOFTFUSE_DEVICE char* out_buffer(int courier) { return buffers + courier * P::kOut.buffer_bytes; }
-  SOFTFUSE_DEVICE char* inbox(int courier) { return buffers + kInboxStart + courier * kInboxBytes; }
   SOFTFUSE_DEVICE char* bias_buffer(int warp) { return buffers + kBiasStart + warp * P::kBias.buffer_bytes; }
   SOFTFUSE_DEVICE char* mask_buffer(int warp) { return buffers + kMaskStart + warp * P::kMask.buffer_bytes; }
 };
@@ -62,33 +59,45 @@ SOFTFUSE_DEVICE void produce(const P& p, SharedMemory<P>& shared, const Order& o
 template <class Strategy, class P, class Order>
 SOFTFUSE_DEVICE void consume(const P& p, SharedMemory<P>& shared, const Order& order, int index) {
   const int group = index / 4, count = order.count();
-  if (group >= count) return;
-  const OutStore<P> store = out_store(p, shared.out_buffer(group % P::kCouriers));
-  Warp<P, Order> warp{p, order, index % 4 * kStripRows, shared.handovers[group], store};
+  const int courier = group % P::kCouriers;
+  const OutStore<P> store = out_store(p, shared.out_buffer(courier));
+  Warp<P, Order> warp{p, order, group, index % 4 * kStripRows, store, shared.leads[courier]};
   typename Mainloop<P>::Consumer consumer{p, shared.operands, shared.signals, group};
   StripLogits<P> logits(p, shared.bias_buffer(index), shared.bias_arrived[index], shared.mask_buffer(index),
                         shared.mask_arrived[index]);
   Strategy strategy{{}, warp};
+  if (group >= count) return;  // only now, since the last warpgroup has started the turns
 
-  logits.prepare(warp.strip(group));
-  for (int j = group; j < count; j += P::kGroups) {
+  int j = group;
+  logits.prepare(warp.strip(j));
+  for (; j < count; j += P::kGroups) {
+    Corner next_strip;
+    Sight next;
+    const auto look_ahead = [&] {
+      strategy.anticipate(j);
+      next_strip = warp.strip(j + P::kGroups < count ? j + P::kGroups : j);
+      next = logits.look(next_strip);
+      next.blank |= j + P::kGroups >= count;
+    };
     const auto hand_over = [&](auto& x) {
-      if (j + P::kGroups < count) logits.prepare(warp.strip(j + P::kGroups));
+      logits.prepare(next_strip, next);
       strategy.take(j, x);
     };
     if (consumer.begin_tile()) {
       FragmentOf<P> x;
-      consumer.multiply(x);
-      if (!logits.blank) {
+      consumer.multiply(x, look_ahead);
+      if (!logits.sight.blank) {
         logits.apply(warp.strip(j), x);
         hand_over(x);
         continue;
       }
+    } else {
+      look_ahead();
     }
     Blank<P::kLog> blank;
     hand_over(blank);
   }
-  strategy.finish();
+  strategy.finish(j);
 }
 
 template <class P>
@@ -105,15 +114,12 @@ SOFTFUSE_DEVICE void matmul_softmax(const P& p) {
   const int warp = warp_in_block();
 
   if (warp == shared.kWarps && lane() == 0) {
-    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&p.a_map));
-    cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&p.b_map));
+    prefetch(p.a_map), prefetch(p.b_map);
     shared.signals.init();
   } else if (warp < shared.kWarps && lane() == 0) {
-    if constexpr (P::kOut.access == Access::kBoxes)
-      cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&p.out_map));
+    if (warp == 0) prefetch(p.bias_map), prefetch(p.out_map);
     shared.bias_arrived[warp].init(1);
     shared.mask_arrived[warp].init(1);
-    if (warp < P::kGroups) shared.handovers[warp].init();
   }
   cutlass::arch::fence_barrier_init();
   sync_cluster<P>();
@@ -126,8 +132,7 @@ SOFTFUSE_DEVICE void matmul_softmax(const P& p) {
     if (courier < 0) {
       if (cute::elect_one_sync()) produce(p, shared, order);
     } else if (courier < P::kCouriers) {
-      Courier<P>{shared.handovers, out_store(p, shared.out_buffer(courier)), shared.inbox(courier)}
-          .template deliver<Strategy>(order, courier);
+      deliver<P>(order, courier, out_store(p, shared.out_buffer(courier)), shared.leads[courier]);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<P::kConsumerRegisters>();

@@ -16,10 +16,36 @@ namespace softfuse {
 constexpr unsigned kAllLanes = ~0u;
 constexpr float kLog2E = 1.4426950408889634f;
 
+// Moves what depends on it out of the usual path's way in the instruction cache.
+SOFTFUSE_DEVICE bool rarely(bool condition) { return __builtin_expect(condition, false); }
+
 SOFTFUSE_DEVICE float minus_infinity() { return __int_as_float(0xff800000); }
 
 SOFTFUSE_DEVICE float exp2_fast(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Hides where a value came from. The compiler otherwise works each address and each bound out from
+// scratch, or keeps dozens of them alive through a whole loop.
+SOFTFUSE_DEVICE long long opaque(long long x) {
+  asm volatile("" : "+l"(x));
+  return x;
+}
+
+SOFTFUSE_DEVICE char* opaque(char* x) {
+  asm volatile("" : "+l"(x));
+  __builtin_assume(__isGlobal(x));
+  return x;
+}
+
+SOFTFUSE_DEVICE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+SOFTFUSE_DEVICE float opaque(float x) {
+  asm volatile("" : "+f"(x));
   return x;
 }
 

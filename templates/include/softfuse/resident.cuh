@@ -16,11 +16,11 @@ struct Resident : OptionalSteps {
   template <class Strip>
   SOFTFUSE_DEVICE void take(int j, Strip& x) {
     Stats own[2];
-    x.exponentiate(own);
+    warp.exponentiate_alone(x, own);
     const Corner strip = warp.strip(j);
     Normalizer<P::kLog> normalize[2];
     close_strip(warp.p, strip, own, normalize);
-    warp.write(strip, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
+    warp.write(strip.row < warp.p.m, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
   }
 };
 

@@ -40,11 +40,11 @@ struct Resweep : OptionalSteps {
     if (strip.column == 0 && writes) close_strip(warp.p, strip, seen, normalize);
     if (strip.column == 0 && !writes) top[0] = top[1] = minus_infinity(), seen[0] = seen[1] = Stats::empty();
     if (writes) {
-      x.exponentiate(top, own);
-      warp.write(strip, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
+      warp.exponentiate(x, top, own);
+      warp.write(strip.row < warp.p.m, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
     } else {
       x.raise_to_max(top);
-      x.exponentiate(top, own);
+      warp.exponentiate(x, top, own);
       SOFTFUSE_UNROLL
       for (int r = 0; r < 2; ++r) seen[r].merge(own[r]);
     }

@@ -5,24 +5,6 @@
 
 namespace softfuse {
 
-// Hides where a value came from. The compiler otherwise works each address and each bound out from
-// scratch, or keeps dozens of predicates alive from the loads to the stores.
-SOFTFUSE_DEVICE long long opaque(long long x) {
-  asm volatile("" : "+l"(x));
-  return x;
-}
-
-SOFTFUSE_DEVICE char* opaque(char* x) {
-  asm volatile("" : "+l"(x));
-  __builtin_assume(__isGlobal(x));
-  return x;
-}
-
-SOFTFUSE_DEVICE int opaque(int x) {
-  asm volatile("" : "+r"(x));
-  return x;
-}
-
 // A thread's vectors, `step` columns apart, and the part of the row that counts. Columns are counted
 // from the thread's first, which is up to a vector before the row's start.
 struct Reach {

@@ -43,9 +43,9 @@ struct RowTeam {
   }
 
   // `board` is [block of the cluster][row]. Each block writes its stats on every block's board.
-  SOFTFUSE_DEVICE Stats merge_in_cluster(Stats own, Stats* board, int rank, bool first_time) const {
+  SOFTFUSE_DEVICE Stats merge_in_cluster(Stats own, Stats* board, int rank) const {
     if (p.parts.value == 1) return own;
-    if (first_time) asm volatile("barrier.cluster.wait;");
+    asm volatile("barrier.cluster.wait;");
     if (lane < p.parts.value) {
       Stats* place = board + rank * p.block_rows.value + row;
       asm("mapa.u64 %0, %0, %1;" : "+l"(place) : "r"(lane));
@@ -56,7 +56,7 @@ struct RowTeam {
   }
 #else
   SOFTFUSE_DEVICE void join_cluster() const {}
-  SOFTFUSE_DEVICE Stats merge_in_cluster(Stats own, Stats*, int, bool) const { return own; }
+  SOFTFUSE_DEVICE Stats merge_in_cluster(Stats own, Stats*, int) const { return own; }
 #endif
 };
 

@@ -24,13 +24,13 @@ SOFTFUSE_DEVICE float reduce_across(float x, int peers, Op op) {
   return x;
 }
 
-SOFTFUSE_DEVICE float max_across(float x, int peers) {
-  return reduce_across(x, peers, [](float a, float b) { return fmaxf(a, b); });
-}
+struct Larger {
+  SOFTFUSE_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
 
-SOFTFUSE_DEVICE float sum_across(float x, int peers) {
-  return reduce_across(x, peers, [](float a, float b) { return a + b; });
-}
+struct Plus {
+  SOFTFUSE_DEVICE float operator()(float a, float b) const { return a + b; }
+};
 
 struct alignas(8) Stats {
   float max;
@@ -59,8 +59,8 @@ struct alignas(8) Stats {
   SOFTFUSE_DEVICE void merge(Stats part) { merge<1>({part}); }
 
   SOFTFUSE_DEVICE Stats across(int peers) const {
-    const float top = max_across(max, peers);
-    return {top, sum_across(sum_below(top), peers)};
+    const float top = reduce_across(max, peers, Larger{});
+    return {top, reduce_across(sum_below(top), peers, Plus{})};
   }
 
   // Merges up to four of the parts first, first + step, ... below `count`, which lie `stride` apart in memory.

@@ -28,6 +28,11 @@ struct MapBatch {
 constexpr auto kEvictNormal = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 constexpr auto kEvictFirst = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
+SOFTFUSE_DEVICE void prefetch(NoMap) {}
+SOFTFUSE_DEVICE void prefetch(const TensorMap& map) {
+  cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&map));
+}
+
 SOFTFUSE_DEVICE void load_box(const TensorMap& map, TransferBarrier& barrier, void* to, int x, int y, MapBatch z,
                               uint64_t hint = kEvictNormal) {
   cute::SM90_TMA_LOAD_5D::copy(&map, raw(barrier), hint, to, x, y, z.inner, z.middle, z.outer);
@@ -44,18 +49,29 @@ struct Boxes {
     return (plain ^ (plain >> 3 & (kBoxBytes - 16))) + byte / kBoxBytes * kPitch;
   }
 
-  // `column` is a constant and `own` the lane's share, which stays below the constant's last bit.
-  // The swizzle then costs one XOR per distinct place in a box.
-  static SOFTFUSE_DEVICE int offset(int row, int column, int own) {
-    return (byte_offset(row, own * kSize) ^ column % kBoxColumns * kSize) + column / kBoxColumns * kPitch;
-  }
+  // A lane's place in a strip. Moving right by a constant costs one XOR for each distinct place in a box.
+  struct Place {
+    int address;
 
-  static SOFTFUSE_DEVICE int pair_offset(int i) {
-    return offset(row_in_strip(i % 2), pair_column(i), first_own_column());
-  }
+    SOFTFUSE_DEVICE Place(char* strip, int row, int column)
+        : address(opaque(int(__cvta_generic_to_shared(strip)) + byte_offset(row, column * kSize))) {}
 
-  // The lane's address for an ldmatrix or stmatrix of pairs i to i + 3.
-  static SOFTFUSE_DEVICE int matrix_offset(int i) { return offset(lane() % 16, pair_column(i), lane() / 16 * 8); }
+    // The lane's own column stays below the last bit of `columns`.
+    SOFTFUSE_DEVICE void* moved(int columns, int rows = 0) const {
+      const int swizzled = address ^ columns % kBoxColumns * kSize;
+      return __cvta_shared_to_generic(unsigned(swizzled + columns / kBoxColumns * kPitch + rows * kBoxBytes));
+    }
+  };
+
+  // Calls f(i, address) for the thread's pairs. For 16-bit types it is the address for an ldmatrix
+  // or stmatrix of pairs i to i + 3.
+  template <class F>
+  static SOFTFUSE_DEVICE void each_place(char* strip, F f) {
+    const Place place = kSize == 2 ? Place(strip, lane() % 16, lane() / 16 * 8)
+                                   : Place(strip, row_in_strip(0), first_own_column());
+    SOFTFUSE_UNROLL
+    for (int i = 0; i < kColumns / 4; i += kSize == 2 ? 4 : 1) f(i, place.moved(pair_column(i), i % 2 * 8));
+  }
 };
 
 // A bias or a mask as Access::kSpans: runs of neighbouring bytes, each as far from a 16-byte boundary as it is in

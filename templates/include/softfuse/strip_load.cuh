@@ -75,19 +75,16 @@ struct StripLoad {
 
   template <class Use>
   SOFTFUSE_DEVICE void read_boxes(Use use) const {
-    using Layout = Boxes<T, kColumns, kBoxBytes>;
-    SOFTFUSE_UNROLL
-    for (int i = 0; i < kPairs; i += kSize == 2 ? 4 : 1) {
+    Boxes<T, kColumns, kBoxBytes>::each_place(buffer, [&](int i, void* place) {
       if constexpr (kSize == 2) {
         unsigned pairs[4];
-        cute::SM75_U32x4_LDSM_N::copy(as<cute::uint128_t>(buffer + Layout::matrix_offset(i)), pairs[0], pairs[1],
-                                      pairs[2], pairs[3]);
+        cute::SM75_U32x4_LDSM_N::copy(as<cute::uint128_t>(place), pairs[0], pairs[1], pairs[2], pairs[3]);
         SOFTFUSE_UNROLL
         for (int j = 0; j < 4 && i + j < kPairs; ++j) use(i + j, pairs[j]);
       } else {
-        use(i, as<Pair<T>>(buffer + Layout::pair_offset(i)));
+        use(i, as<Pair<T>>(place));
       }
-    }
+    });
   }
 
   template <class Use>

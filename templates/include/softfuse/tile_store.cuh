@@ -43,8 +43,7 @@ struct TileStore {
     else stage_boxes(buffer + first_row * kBoxBytes, pair);
   }
 
-  // Comes between the two steps, in the warp that sends. It is a memory barrier, which a warp that has just
-  // published its stats should not have to sit through.
+  // Comes between the two steps, in the warp that sends.
   SOFTFUSE_DEVICE void fence() const {
     if constexpr (kAccess != Access::kStrided) cute::tma_store_fence();
   }
@@ -54,8 +53,8 @@ struct TileStore {
     const int rows = min(kRows, p.m - tile.row), columns = min(kColumns, width - tile.column);
     if (rows <= 0) return;
     if constexpr (kAccess == Access::kBoxes) send_boxes(tile, to.z);
-    else if constexpr (kAccess == Access::kDense) send_dense(to.corner, rows * columns * kSize);
-    else if constexpr (kAccess == Access::kSpans) send_rows(to.corner, rows, columns * kSize);
+    else if constexpr (kAccess == Access::kDense) send_runs(to.corner, 1, rows * columns * kSize);
+    else if constexpr (kAccess == Access::kSpans) send_runs(to.corner, rows, columns * kSize);
     else send_elements(to.corner, rows, columns);
   }
 
@@ -80,14 +79,12 @@ struct TileStore {
  private:
   template <class Pairs>
   static SOFTFUSE_DEVICE void stage_boxes(char* strip, Pairs pair) {
-    SOFTFUSE_UNROLL
-    for (int i = 0; i < kPairs; i += kSize == 2 ? 4 : 1) {
+    Layout::each_place(strip, [&](int i, void* place) {
       const int right = i + 2 < kPairs ? i + 2 : i;  // a tile may end halfway through a 16 x 16 matrix
       if constexpr (kSize == 2)
-        cute::SM90_U32x4_STSM_N::copy(pair(i), pair(i + 1), pair(right), pair(right + 1),
-                                      as<cute::uint128_t>(strip + Layout::matrix_offset(i)));
-      else as<Pair<T>>(strip + Layout::pair_offset(i)) = pair(i);
-    }
+        cute::SM90_U32x4_STSM_N::copy(pair(i), pair(i + 1), pair(right), pair(right + 1), as<cute::uint128_t>(place));
+      else as<Pair<T>>(place) = pair(i);
+    });
   }
 
   // The 16 spare bytes spread a strip's rows over the banks.
@@ -135,45 +132,54 @@ struct TileStore {
     int bytes, head, middle;
 
     SOFTFUSE_DEVICE Run(char* start, int bytes)
-        : bytes(bytes), head(min(-misalignment(start) & 15, bytes)), middle((bytes - head) & ~15) {}
+        : bytes(bytes), head(-misalignment(start) & 15), middle(max(bytes - head, 0) & ~15) {}
 
-    // Of 16 lanes, half take an element of the head and half one of the tail. -1 if there is none.
-    SOFTFUSE_DEVICE int ragged_byte() const {
-      const bool in_head = lane() % 16 < 8;
-      const int byte = lane() % 8 * kSize + (in_head ? 0 : head + middle);
-      return byte < (in_head ? head : bytes) ? byte : -1;
+    // Each end is at most one piece of each size. All are read before the first is written.
+    SOFTFUSE_DEVICE void copy_ends(char* from, char* to) const {
+      const int tail = bytes - head - middle, past = head + middle;
+      const auto each = [&](auto f) {
+        const auto pieces = [&](auto type, int i) {
+          constexpr int kBytes = sizeof(type);
+          if (head & kBytes) f(type, 2 * i, head & (kBytes - 1));
+          if (tail & kBytes) f(type, 2 * i + 1, past + (tail & -2 * kBytes));
+        };
+        pieces(0ull, 0), pieces(0u, 1);
+        if constexpr (kSize == 2) pieces(Bits<T>(), 2);
+      };
+      unsigned long long held[6];
+      each([&](auto type, int i, int at) { held[i] = as<decltype(type)>(from + at); });
+      each([&](auto type, int i, int at) { as<decltype(type)>(to + at) = held[i]; });
     }
   };
 
-  SOFTFUSE_DEVICE void send_dense(char* to, int bytes) const {
-    char* const from = buffer + misalignment(to);
-    const Run run(to, bytes);
-    if (run.middle && cute::elect_one_sync())
-      cute::SM90_BULK_COPY_S2G::copy(from + run.head, to + run.head, run.middle);
-    cute::tma_store_arrive();
-    if (const int byte = run.ragged_byte(); byte >= 0 && lane() < 16) as<Bits<T>>(to + byte) = as<Bits<T>>(from + byte);
-  }
-
-  // Rows 8 apart share their misalignment, so each such class is worked out once.
-  SOFTFUSE_DEVICE void send_rows(char* corner, int rows, int bytes) const {
+  // One lane starts the bulk copies, since they take turns anyway. Runs 8 apart share their misalignment.
+  SOFTFUSE_DEVICE void send_runs(char* corner, int count, int bytes) const {
     char* const image = buffer + misalignment(corner);
-    const Run own(corner + lane() * view.row_stride, bytes);
-    for (int row = lane(); row < rows && own.middle; row += 32)
-      cute::SM90_BULK_COPY_S2G::copy(image + row * pitch() + own.head, corner + row * view.row_stride + own.head,
-                                     own.middle);
-    cute::tma_store_arrive();
-    SOFTFUSE_UNROLL
-    for (int pair = 0; pair < 8; pair += 2) {
-      const int first = pair + lane() / 16;
-      char* to = corner + first * view.row_stride;
-      const int byte = Run(to, bytes).ragged_byte(), left = byte < 0 ? 0 : rows - first;
-      Bits<T> elements[kRows / 8];
-      SOFTFUSE_UNROLL
-      for (int i = 0; i < kRows / 8; ++i) elements[i] = as<Bits<T>>(image + (first + 8 * i) * pitch() + max(byte, 0));
-      to += byte;
-      SOFTFUSE_UNROLL
-      for (int i = 0; i < kRows / 8; ++i, to += 8 * view.row_stride)
-        if (8 * i < left) as<Bits<T>>(to) = elements[i];
+    if (cute::elect_one_sync()) {
+      _Pragma("unroll 1")
+      for (int first = 0; first < min(count, 8); ++first) {
+        char* to = corner + first * view.row_stride;
+        const Run run(to, bytes);
+        if (!run.middle) continue;
+        char* from = image + first * pitch() + run.head;
+        to += run.head;
+        const auto copy = [&](int i) {
+          cute::SM90_BULK_COPY_S2G::copy(from + i * pitch(), to + i * view.row_stride, run.middle);
+        };
+        if (count == kRows) {
+          SOFTFUSE_UNROLL
+          for (int i = 0; i < kRows; i += 8) copy(i);
+        } else {
+          _Pragma("unroll 1")
+          for (int i = 0; first + i < count; i += 8) copy(i);
+        }
+      }
+      cute::tma_store_arrive();
+    }
+    for (int i = lane(); i < count; i += 32) {
+      char *const from = image + i * pitch(), *const to = corner + i * view.row_stride;
+      if (bytes >= 16) Run(to, bytes).copy_ends(from, to);
+      else for (int at = 0; at < bytes; at += kSize) as<Bits<T>>(to + at) = as<Bits<T>>(from + at);
     }
   }
 

@@ -34,14 +34,14 @@ struct TwoPass : OptionalSteps {
   SOFTFUSE_DEVICE void take(int j, Strip& x) {
     const P& p = warp.p;
     Stats own[2];
-    x.exponentiate(own);
+    warp.exponentiate_alone(x, own);
     const Corner strip = warp.strip(j);
     SOFTFUSE_UNROLL
     for (int r = 0; r < 2; ++r) {
       const int row = strip.row + row_in_strip(r);
       if (leads_quad() && row < p.m) row_partials(p, strip.batch, row)[strip.column / P::kColumns] = own[r];
     }
-    warp.write(strip, [&](int i) { return x.template pair<typename P::Out>(i); });
+    warp.write(strip.row < p.m, [&](int i) { return x.template pair<typename P::Out>(i); });
   }
 };
 
