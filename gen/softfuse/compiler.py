@@ -10,9 +10,11 @@ import cutlass_library
 from cuda import pathfinder
 from cuda.bindings import nvjitlink, nvrtc
 
-INSTALL_HINT = 'pip install "cuda-toolkit[nvrtc,cudart,cccl,crt,nvjitlink]==13.0.*"'
+INSTALL_HINT = 'pip install "cuda-toolkit[nvrtc,cudart,cccl,crt,nvjitlink]>=13,<14"'
 
-_COMPILE_FLAGS = ("-std=c++17", "-default-device", "-DNDEBUG", "-dlto")
+# Under NVRTC, CuTe and newer CCCLs both declare std::tuple_size, differently. This is the guard of CCCL's header.
+_CUTE_DECLARES_TUPLES = "-D_CUDA_STD___TUPLE_STRUCTURED_BINDINGS_H"
+_COMPILE_FLAGS = ("-std=c++17", "-default-device", "-DNDEBUG", "-dlto", _CUTE_DECLARES_TUPLES)
 # CuTe leaves thousands of unused constants behind. Linking drops them, and 95% of the cubin.
 _LINK_FLAGS = ("-lto", "-optimize-unused-variables", "-Xptxas=-v", "-verbose")
 

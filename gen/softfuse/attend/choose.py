@@ -10,6 +10,7 @@ from softfuse.staging import Access, best_access
 
 DEPTHS = (32, 64, 96, 128, 192, 256)
 _COLUMNS = (32, 48, 64, 80, 96, 112, 128)
+_ONE_STEP_COLUMNS = (160, 208, 256)
 _REASONS = {"one_step": "one tile holds every key", "online": "the keys take several tiles"}
 
 
@@ -24,7 +25,7 @@ def choose(problem: Problem, device: Device) -> tuple[AttentionConfig, str]:
 
     candidates = [
         replace(base, columns=columns, groups=groups, stages=1 if problem.n <= columns else 2)
-        for columns in _COLUMNS
+        for columns in (*_COLUMNS, *(wide for wide in _ONE_STEP_COLUMNS if wide >= problem.n))
         for groups in (1, 2, 3)
     ]
     # The narrowest tile stays, even if it spills, so that every depth has a kernel.
@@ -43,8 +44,7 @@ def _cost(config: AttentionConfig, values: Values) -> float:
     blocks, shared = (evaluate(term, resolved) for term in (plan.launches[0].blocks, plan.launches[0].shared_bytes))
     in_turn = ceil_div(blocks, values["sms"])
     at_once = max(1, min(config.most_blocks, (values["shared_bytes"] + 1024) // (shared + 1024), in_turn))
-    # A tile has a fixed cost. Fetching it costs as much again as a third of its arithmetic, once for a block.
+    # A tile has a fixed cost.
     work = resolved["passes"] * config.groups * resolved["tiles"] * (config.columns + 32)
-    fetch = resolved["tiles"] * config.columns / 3
-    # Warpgroups hide each other's waits.
-    return in_turn * (work + fetch) * (1 + 2 / (at_once * config.groups))
+    # Warpgroups hide each other's waits. Those of one block tend to wait together, so they count half.
+    return in_turn * work * (1 + 4 / (at_once * (config.groups + 1)))

@@ -113,6 +113,9 @@ def _candidates(base: TileConfig, values: Values) -> Iterator[TileConfig]:
         for columns in _widths(mainloop, values):
             for groups in range(_most_groups(mainloop, columns, values), 1, -1):
                 tile = replace(mainloop, columns=columns, groups=groups)
+                if tile.strategy == "exchange":
+                    wanted = ceil_div(values["n"], 4 * columns)
+                    tile = replace(tile, inbox_size=min(round_up(wanted, 2), _largest_inbox(tile)))
                 yield tile
                 yield replace(tile, b_slots=1) if tile.held_stages else replace(tile, one_courier=True)
 
@@ -164,6 +167,13 @@ def _widths(base: TileConfig, values: Values) -> list[int]:
     return sorted((c for c in EXCHANGE_COLUMNS if c <= widest and ceil_div(n, c) <= clusters), key=cost)
 
 
+def _largest_inbox(tile: TileConfig) -> int:
+    """The messages that a thread of `exchange` has registers for. A quad takes four times as many at once."""
+    if tile.groups > 2 or tile.columns > 224 or size_of(tile.spec.out_dtype) == 4:
+        return 4
+    return 6 if tile.columns > 192 else 8
+
+
 def _most_groups(base: TileConfig, columns: int, values: Values) -> int:
     """As many warpgroups as have registers, where the epilogue is most of the work."""
     if values["k"] > _MOST_HELD_STAGES * STAGE_DEPTH:
@@ -175,7 +185,6 @@ def _most_groups(base: TileConfig, columns: int, values: Values) -> int:
 @cache
 def with_stages(config: TileConfig, shared_bytes: int) -> TileConfig | None:
     """Gives the ring the shared memory that is left, or None if that is too little."""
-    shared_bytes = (shared_bytes + 1024) // config.blocks_per_sm - 1024  # the driver keeps 1 KB for each block
     stages = min(_MOST_STAGES, (shared_bytes - config.shared_bytes) // config.stage_bytes)
     rotation = config.groups * config.held_stages
     if config.strategy == "resweep" and stages >= rotation:

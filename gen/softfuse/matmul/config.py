@@ -12,7 +12,7 @@ STAGE_DEPTH = 64
 _SIGNAL_BYTES = 512  # room for a block's barriers
 
 # A short list keeps the number of kernels down.
-RESIDENT_COLUMNS = (16, 32, 48, 64, 80, 96, 128, 160, 200, 256)
+RESIDENT_COLUMNS = (16, 32, 48, 64, 80, 96, 128, 160, 200, 256, 320, 384)
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class TileConfig:
     b_slots: int = 1
     one_courier: bool = False  # the warpgroups share one, and its buffer
     abreast: int = 1
-    blocks_per_sm: int = 1
+    inbox_size: int = 0  # see exchange.cuh
     a_k_major: bool = True
     b_k_major: bool = True
     out: Access = Access.BOXES
@@ -58,15 +58,15 @@ class TileConfig:
     @property
     def registers(self) -> tuple[int, int]:
         """Per thread, for the warpgroup that serves and for the others. Together they are what the launch gets."""
-        launched = 512 // (self.blocks_per_sm * (self.groups + 1)) // 8 * 8 * (self.groups + 1)
-        least_service = 24 if self.strategy == "exchange" and self.columns > 224 else 32
+        launched = 504 if self.groups == 2 else 512
+        least_service = 24 if self.columns > (224 if self.strategy == "exchange" else 320) else 32
         consumer = (launched - least_service) // self.groups // 8 * 8
         return launched - consumer * self.groups, consumer
 
     @property
-    def inbox_size(self) -> int:
-        """The messages that a thread of `exchange` has registers for."""
-        return 2 if self.groups > 2 else 4 if self.columns > 224 or size_of(self.spec.out_dtype) == 4 else 6
+    def mma_columns(self) -> int:
+        """An instruction and a TMA box span at most 256."""
+        return self.columns if self.columns <= 256 else self.columns // 2
 
     @property
     def most_padding(self) -> int:

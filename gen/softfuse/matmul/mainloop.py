@@ -12,7 +12,7 @@ from softfuse.staging import TILE_ROWS
 
 def emit_mainloop(config: TileConfig, alias: str) -> str:
     dtype, single = config.spec.dtype, cl.DataType.f32
-    instruction = cl.MathInstruction([TILE_ROWS, config.columns, 16], dtype, dtype, single, cl.OpcodeClass.TensorOp)
+    instruction = cl.MathInstruction([TILE_ROWS, config.mma_columns, 16], dtype, dtype, single, cl.OpcodeClass.TensorOp)
     shape = [TILE_ROWS, config.columns, STAGE_DEPTH]
     tile = cl.TileDescription(shape, config.stages, [4, 1, 1], instruction, 90, 90, [config.cluster, 1, 1])
     rows, columns = cl.LayoutType.RowMajor, cl.LayoutType.ColumnMajor

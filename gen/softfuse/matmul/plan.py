@@ -10,7 +10,7 @@ from softfuse.problem import STATS_BYTES, size_of
 from softfuse.staging import TILE_ROWS, Access, operand_condition, tensor_map
 
 NORMALIZE_WARPS = 4
-_MAILBOX_SLOTS = 2
+_MAILBOX_SLOTS = 4
 
 
 @cache
@@ -22,7 +22,7 @@ def tile_plan(config: TileConfig) -> Plan:
         "bands_per_batch": f"ceil_div(m, {config.band_rows})",
         "bands": "batch * bands_per_batch",
         "b_read_once": "bands == 1",
-        "clusters": f"max(1, sms * {config.blocks_per_sm} // {config.cluster})",
+        "clusters": f"max(1, sms // {config.cluster})",
     }
     fields = [
         *common_fields("a", "b"),
@@ -45,7 +45,8 @@ def tile_plan(config: TileConfig) -> Plan:
         workspace = f"batch * m * tiles * {STATS_BYTES}"
     elif strategy == "exchange":
         definitions["messages"] = f"{blocks} * {config.groups * _MAILBOX_SLOTS * TILE_ROWS // 2}"
-        fields += integers("messages")
+        definitions["mirrored"] = "causal != 0 and m == n"
+        fields += integers("messages", "mirrored")
         launches.insert(0, Launch("softmax_clear_mailboxes", "ceil_div(messages, 512)", "128"))
         workspace = f"messages * {2 * STATS_BYTES}"
 
@@ -111,11 +112,11 @@ def _panels(config: TileConfig) -> tuple[dict[str, Expr], list[Field]]:
 
 
 def _tensor_maps(config: TileConfig) -> tuple[TensorMap, ...]:
-    size = size_of(config.spec.dtype)
+    size, widest = size_of(config.spec.dtype), max(TILE_ROWS, config.mma_columns)
 
     def operand(tensor: str, rows: Expr, k_major: bool, tile: int, shares: int) -> TensorMap:
         if k_major:
-            return tensor_map(tensor, size, ("k", rows), "row", (STAGE_DEPTH, tile // shares))
+            return tensor_map(tensor, size, ("k", rows), "row", (STAGE_DEPTH, min(tile, widest) // shares))
         return tensor_map(tensor, size, (rows, "k"), "column", (gcd(tile, 128 // size), STAGE_DEPTH // shares))
 
     maps = [

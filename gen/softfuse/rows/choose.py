@@ -44,19 +44,20 @@ def _candidates(problem: Problem, values: Values) -> Iterator[tuple[RowConfig, s
         base = replace(base, vectors=_vectors(n + (0 if base.whole else base.width - 1), base.width))
 
     crowded = rows >= values["sms"] or n <= 64 * base.elements
-    if crowded:
+    # Blocks of 320 threads or fewer pack an SM well.
+    if crowded and (base.width == 1 or n <= 320 * base.elements):
         yield base, "a row fits a block's registers"
     long = replace(base, vectors=32 if base.width == 1 else 4)
     # One cluster reads at a fraction of the GPU's speed, so very few, very long rows are split.
     side = 32 if base.sideways else 1
     if ceil_div(rows, side) * values["largest_cluster"] * 4 >= values["sms"] or n * min(side, rows) * size <= 1 << 20:
-        for fetches in (True, False) if crowded else (False,):
+        for fetches in (True, False) if crowded and not base.whole else (False,):
             yield replace(long, spills=True, fetches=fetches), "a row fits the shared memory of a block or a cluster"
     yield replace(long, strategy="split"), "the rows are too long, or too few, for a cluster each"
 
 
 def _vectors(n: int, width: int) -> int:
-    """Per thread: about 32 elements, in the count that leaves the fewest lanes idle."""
+    """Per thread: about four, in the count that leaves the fewest lanes idle."""
     vectors = ceil_div(n, width)
     if vectors <= 64:
         return min(4, ceil_pow2(ceil_div(vectors, 4)))  # four lanes to a row keep accesses in runs of 64 bytes
@@ -64,7 +65,7 @@ def _vectors(n: int, width: int) -> int:
     def held(count: int) -> int:
         return count * round_up(ceil_div(vectors, count), 32)
 
-    counts = [elements // width for elements in (32, 40, 48, 24) if elements <= 32 or n <= 128 * elements]
+    counts = [count for count in (4, 5, 6, 3) if count * width <= 32 or vectors <= 128 * count]
     return counts[0] if held(counts[0]) < 1.1 * vectors else min(counts, key=held)
 
 

@@ -9,8 +9,9 @@ from softfuse.rows.config import RowConfig
 
 _SPAN_BYTES = 26 * 1024  # of input and output together, in a packed block
 _BLOCK_THREADS = 512
-# Of a spilled row in one block, so that two share an SM: one works while the other waits for memory.
-_PART_BYTES = "(shared_bytes * 15 // 32)"
+# The most of a spilled row in one block, registers included, if two are to share an SM. One then
+# works while the other waits for memory.
+_PART_BYTES = "(shared_bytes * 3 // 5)"
 
 
 def dense(tensor: str, size: int) -> Expr:
@@ -112,17 +113,24 @@ def _long(config: RowConfig) -> _Shape:
     if config.strategy == "split":
         definitions["parts"] = f"min(ceil_div(shares * side, {most}), max(4, ceil_div(sms * 4 * side, rows)))"
     elif config.spills:
-        definitions["to_fit"] = f"ceil_div(shares * side * {config.elements * size + 4}, {_PART_BYTES})"
+        definitions["row_bytes"] = f"shares * side * {config.elements * size + 4}"
+        to_fit = f"1 if row_bytes <= {_PART_BYTES} else ceil_div(row_bytes, {_PART_BYTES} // 2)"
         to_fill = f"min(sms * side // rows, shares * side // {_BLOCK_THREADS // 4})"
-        definitions["parts"] = f"min(largest_cluster, max(to_fit, {to_fill}))"
+        definitions["parts"] = f"min(largest_cluster, max({to_fit}, {to_fill}))"
     else:
         definitions["parts"] = "1"
 
-    # A block that has its SM to itself gets all the threads.
-    alone = "to_fit > parts or rows * parts <= sms * side"
-    threads = f"({most} if {alone} else {_BLOCK_THREADS})" if config.spills else _BLOCK_THREADS
+    def chunks_for(threads: int) -> Expr:
+        return f"ceil_div(shares * side, parts * {threads})"
+
+    chunks = chunks_for(_BLOCK_THREADS) if config.strategy == "split" else "1"
+    if config.spills:
+        # A block that has its SM to itself gets all the threads. Others do best with four chunks.
+        alone = f"row_bytes > parts * {_PART_BYTES} or rows * parts <= sms * side"
+        shared = f"max({chunks_for(_BLOCK_THREADS)}, min(4, {chunks_for(_BLOCK_THREADS // 2)}))"
+        chunks = f"{chunks_for(most)} if {alone} else {shared}"
     definitions |= {
-        "chunks": f"ceil_div(shares * side, parts * {threads})" if config.spills or config.strategy == "split" else "1",
+        "chunks": chunks,
         "wanted": "ceil_div(shares, parts * chunks)",
         "lanes": "round_up(wanted, 32 // side) if wanted * side > 32 else ceil_pow2(wanted)",
         "block_rows": "side if lanes * side > 32 else 128 // lanes",
@@ -141,6 +149,8 @@ def _long(config: RowConfig) -> _Shape:
         return definitions, conditions, launches, extra
     conditions.append(Condition("parts <= lanes", "a thread for each block of the cluster"))
     shared = f"board_bytes + {block} * (slots * {config.elements * size} + (chunks - 1) * 4)"
+    if config.fetches:
+        conditions.append(Condition(f"parts == 1 and 2 * ({shared}) + 1024 <= shared_bytes", "two rows to fit an SM"))
     return definitions, conditions, (Launch("softmax_held_rows", blocks, block, shared, cluster="parts"),), extra
 
 

@@ -148,12 +148,12 @@ SOFTFUSE_DEVICE void attention(const P& p) {
     if constexpr (P::kBiased) shared.bias_arrived[warp].init(1);
     if constexpr (P::kMasked) shared.mask_arrived[warp].init(1);
     if (warp == 0) shared.signals.init();
-    if (warp == 1) prefetch(p.query_map), prefetch(p.key_map);
+    if (warp == 1) prefetch(p.key_map), prefetch(p.query_map);
     if (warp == 2) prefetch(p.bias_map), prefetch(p.value_map);
     if (warp == 3) prefetch(p.out_map);
   }
   cutlass::arch::fence_barrier_init();
-  __syncthreads();
+  __syncwarp();
 
   // Under `causal` the last bands are the longest, so they go first.
   const int batch = p.bands_per_batch.quotient(blockIdx.x);
@@ -161,15 +161,18 @@ SOFTFUSE_DEVICE void attention(const P& p) {
   const int end = min(p.m, begin + p.passes * kPassRows);
   Corner strip = {batch, begin + warp * kStripRows, 0};
   QueryLoad queries{p, p.query, &p.query_map, shared.query(warp), shared.query_arrived[warp]};
+  KeyRing<P> ring{p, shared.stages, shared.signals, batch, 1};
   await_earlier_kernels();
 
+  // A block's life is short, so its first loads wait for nothing, not even for `lengths`.
+  if (warp == 0) ring.start(0, 1);
   queries.fetch(strip);
-  const int keys = visible_keys(p, batch, begin, end);
-  const int tiles = P::kStages == 1 ? 1 : (max(kWritesProbs ? p.n : keys, 1) - 1) / P::kColumns + 1;
-  const KeyRing<P> ring{p, shared.stages, shared.signals, batch, tiles};
-  if (warp == 0) ring.start();
   StripLogits<P> logits(p, shared.bias(warp), shared.bias_arrived[warp], shared.mask(warp), shared.mask_arrived[warp]);
   logits.prepare(strip);
+  const int keys = visible_keys(p, batch, begin, end);
+  if constexpr (P::kStages > 1) ring.tiles = (max(kWritesProbs ? p.n : keys, 1) - 1) / P::kColumns + 1;
+  if (warp == 0) ring.start(1, ring.tiles);
+  __syncthreads();
   const OutStore out{p, p.out, map_address(p.out_map), p.value_depth, shared.out(warp, p.passes)};
 
   constexpr int kNever = 0x7fffffff;

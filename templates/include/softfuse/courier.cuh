@@ -25,8 +25,8 @@ struct Warp {
   int group, first_row;  // in the tile
   OutStore<P> store;
   const int& lead;  // from the courier: the misalignment of the tile's corner
-  // Left alone, warpgroups fall into step: all want the exponential unit at once, and then none does.
-  Turn<Event::kTurnToExponentiate, P::kGroups> turn{group};
+  // Left alone, two warpgroups fall into step: both want the exponential unit at once, and then neither does.
+  Turn<Event::kTurnToExponentiate, P::kGroups == 2 ? 2 : 1> turn{group};
 
   SOFTFUSE_DEVICE Corner strip(int j) const {
     Corner corner = order.tile(j);
@@ -35,19 +35,11 @@ struct Warp {
   }
 
   // Once for each tile. See Fragment::exponentiate.
-  template <class Strip, class... Midway>
-  SOFTFUSE_DEVICE void exponentiate(Strip& x, const float (&top)[2], Stats (&own)[2], Midway... midway) const {
+  template <class Strip>
+  SOFTFUSE_DEVICE void exponentiate(Strip& x, const float (&top)[2], Stats (&own)[2]) const {
     turn.await();
-    x.exponentiate(top, own, midway...);
+    x.exponentiate(top, own);
     turn.pass();
-  }
-
-  // The same, relative to the strip's own max.
-  template <class Strip, class... Midway>
-  SOFTFUSE_DEVICE void exponentiate_alone(Strip& x, Stats (&own)[2], Midway... midway) const {
-    float top[2] = {minus_infinity(), minus_infinity()};
-    x.raise_to_max(top);
-    exponentiate(x, top, own, midway...);
   }
 
   // pair(i) gives the thread's pair i.
@@ -75,11 +67,5 @@ SOFTFUSE_DEVICE void deliver(const Order& order, int first, const OutStore<P>& s
   }
   store.drain();
 }
-
-// The steps that only some strategies have. See matmul_softmax.cuh.
-struct OptionalSteps {
-  SOFTFUSE_DEVICE void anticipate(int) {}
-  SOFTFUSE_DEVICE void finish(int) {}
-};
 
 }  // namespace softfuse

@@ -36,10 +36,6 @@ struct Corner {
   int batch, row, column;
 };
 
-struct Nothing {
-  SOFTFUSE_DEVICE void operator()() const {}
-};
-
 template <int kColumns, bool kLog>
 struct Fragment {
   static constexpr int kPairs = kColumns / 4;
@@ -69,19 +65,10 @@ struct Fragment {
   }
 
   // Makes the values provisional (see Normalizer) relative to `top`, and returns the rows' stats.
-  // The exponential unit sets the pace, so what `midway` does costs little.
-  template <class Midway = Nothing>
-  SOFTFUSE_DEVICE void exponentiate(const float (&top)[2], Stats (&stats)[2], Midway midway = {}) {
+  SOFTFUSE_DEVICE void exponentiate(const float (&top)[2], Stats (&stats)[2]) {
     float sum[2] = {0, 0};
-    const auto in_halves = [&](auto step) {
-      constexpr int kHalf = kColumns / 16 * 8;
-      each(step, 0, kHalf);
-      sum[0] = opaque(sum[0]), sum[1] = opaque(sum[1]);  // or the additions sink past `midway`
-      midway();
-      each(step, kHalf);
-    };
     if constexpr (kLog) {
-      in_halves([&](float& x, int r, int) {
+      each([&](float& x, int r, int) {
         x = (x - origin(top[r])) * unit;
         sum[r] += exp2_fast(x * kLog2E);
       });
@@ -99,7 +86,7 @@ struct Fragment {
       }
       if (rarely(__any_sync(kAllLanes, first[0] != 0 || first[1] != 0)))
         each([&](float& x, int r, int) { x -= first[r]; });
-      in_halves([&](float& x, int r, int) { sum[r] += x = exp2_fast(fmaf(x, rate, offset[r])); });
+      each([&](float& x, int r, int) { sum[r] += x = exp2_fast(fmaf(x, rate, offset[r])); });
     }
     sum_across_quad(sum);
     SOFTFUSE_UNROLL
@@ -122,12 +109,7 @@ struct Fragment {
 template <bool kLog>
 struct Blank {
   SOFTFUSE_DEVICE void raise_to_max(float (&)[2]) {}
-
-  template <class Midway = Nothing>
-  SOFTFUSE_DEVICE void exponentiate(const float (&)[2], Stats (&stats)[2], Midway midway = {}) {
-    midway();
-    stats[0] = stats[1] = Stats::empty();
-  }
+  SOFTFUSE_DEVICE void exponentiate(const float (&)[2], Stats (&stats)[2]) { stats[0] = stats[1] = Stats::empty(); }
 
   template <class T, class... Ignored>
   SOFTFUSE_DEVICE Pair<T> pair(int, const Ignored&...) const {
@@ -148,10 +130,13 @@ SOFTFUSE_DEVICE void close_rows(const P& p, Corner strip, Stats (&whole)[2]) {
 // The normalizers of the thread's rows, whose values are relative to the whole row's max.
 template <class P>
 SOFTFUSE_DEVICE void close_strip(const P& p, Corner strip, const Stats (&own)[2], Normalizer<P::kLog> (&normalize)[2]) {
-  Stats whole[2] = {own[0], own[1]};
-  close_rows(p, strip, whole);
-  SOFTFUSE_UNROLL
-  for (int r = 0; r < 2; ++r) normalize[r] = {own[r].max, whole[r]};
+  if (rarely(has_row_arguments(p))) {
+    Stats whole[2] = {own[0], own[1]};
+    close_rows(p, strip, whole);
+    normalize[0] = {own[0].max, whole[0]}, normalize[1] = {own[1].max, whole[1]};
+  } else {
+    normalize[0] = Normalizer<P::kLog>(own[0]), normalize[1] = Normalizer<P::kLog>(own[1]);
+  }
 }
 
 template <class P>

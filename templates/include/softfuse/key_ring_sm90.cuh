@@ -45,9 +45,10 @@ struct KeyRing {
   SOFTFUSE_DEVICE bool holds_all() const { return tiles <= kStages; }
   SOFTFUSE_DEVICE unsigned step(int sweep, int tile) const { return holds_all() ? tile : sweep * tiles + tile; }
 
-  SOFTFUSE_DEVICE void start() const {
+  // Starts the steps in [begin, end) that have a stage.
+  SOFTFUSE_DEVICE void start(int begin, int end) const {
     if (!cute::elect_one_sync()) return;
-    for (int step = 0; step < min(tiles, kStages); ++step) load(step);
+    for (int step = begin; step < min(end, kStages); ++step) load(step);
   }
 
   SOFTFUSE_DEVICE void score(unsigned step, Pair<T> (&query)[kDepth / 4], FragmentOf<P>& x) const {

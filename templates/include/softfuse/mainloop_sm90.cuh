@@ -67,14 +67,17 @@ struct Mainloop {
       const bool loads_b = !skipped && (!kHoldsB || tile.batch != held.batch || tile.column != held.column);
       if (kHoldsB && loads_b) {
         // The slot is free once every tile before the ones that share the current B is done.
-        reclaim(P::kBSlots == 2 ? head.count() - held_since : 0);
+        const unsigned done = P::kBSlots == 2 ? held_since : head.count();
+        _Pragma("unroll 1")
+        while (int(done - tail.count()) > 0) reclaim_oldest();
         held = tile, held_since = head.count(), slot = (slot + 1) % P::kBSlots;
       }
       const Batch batch(p, tile.batch);
       const MapBatch a_batch(p.a, batch), b_batch(p.b, batch);
       _Pragma("unroll 1")
       for (int step = 0; step < stages_per_tile(p); ++step, ++head) {
-        reclaim(kStages - 1);
+        if constexpr (!kHoldsB) signals.empty[head.index()].wait(head.phase() ^ 1);
+        else if (head.count() - tail.count() == kStages) reclaim_oldest();
         const int stage = head.index(), k = step * kDepth;
         TransferBarrier& full = signals.full[stage];
         if (step == 0) signals.b_slot[stage] = skipped ? kSkipped : slot;
@@ -88,9 +91,9 @@ struct Mainloop {
     }
 
    private:
-    // Waits until at most `in_use` stages are still being read.
-    SOFTFUSE_DEVICE void reclaim(unsigned in_use) {
-      for (; head.count() - tail.count() > in_use; ++tail) signals.empty[tail.index()].wait(tail.phase());
+    SOFTFUSE_DEVICE void reclaim_oldest() {
+      signals.empty[tail.index()].wait(tail.phase());
+      ++tail;
     }
 
     SOFTFUSE_DEVICE void load_b(TransferBarrier& full, Element* to, int k, int column, MapBatch z) const {
@@ -102,11 +105,12 @@ struct Mainloop {
                                                  z.outer);
       };
       if constexpr (P::kBKMajor) {
-        const int own = rank * P::kColumns / P::kCluster;
-        copy(to + own * kDepth, k, column + own);
+        const int own = P::kCluster > 1 ? rank * P::kBoxRows : 0;
+        SOFTFUSE_UNROLL
+        for (int x = 0; x < P::kColumns / P::kCluster; x += P::kBoxRows) copy(to + (own + x) * kDepth, k, column + own + x);
       } else {
         constexpr int kWidth = cute::size<0>(typename Collective::SmemLayoutAtomB{});
-        const int own = rank * kDepth / P::kCluster;
+        const int own = P::kCluster > 1 ? rank * kDepth / P::kCluster : 0;
         SOFTFUSE_UNROLL
         for (int x = 0; x < P::kColumns; x += kWidth) copy(to + x * kDepth + own * kWidth, column + x, k + own);
       }

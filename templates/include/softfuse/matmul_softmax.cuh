@@ -4,8 +4,7 @@
 // it to the strategy, warp by warp. One more warpgroup serves them: its first warp loads operands,
 // and the others are couriers, which store results. A strategy has:
 //   Order         its schedule
-//   anticipate(j) what to do while the block's tile j is multiplied
-//   take(j, x)    what to do with its logits
+//   take(j, x)    what to do with the logits of the block's tile j
 //   finish(j)     what is left to do where the warp has no tile j
 #pragma once
 
@@ -65,7 +64,7 @@ SOFTFUSE_DEVICE void consume(const P& p, SharedMemory<P>& shared, const Order& o
   typename Mainloop<P>::Consumer consumer{p, shared.operands, shared.signals, group};
   StripLogits<P> logits(p, shared.bias_buffer(index), shared.bias_arrived[index], shared.mask_buffer(index),
                         shared.mask_arrived[index]);
-  Strategy strategy{{}, warp};
+  Strategy strategy{warp};
   if (group >= count) return;  // only now, since the last warpgroup has started the turns
 
   int j = group;
@@ -74,7 +73,6 @@ SOFTFUSE_DEVICE void consume(const P& p, SharedMemory<P>& shared, const Order& o
     Corner next_strip;
     Sight next;
     const auto look_ahead = [&] {
-      strategy.anticipate(j);
       next_strip = warp.strip(j + P::kGroups < count ? j + P::kGroups : j);
       next = logits.look(next_strip);
       next.blank |= j + P::kGroups >= count;
@@ -100,10 +98,11 @@ SOFTFUSE_DEVICE void consume(const P& p, SharedMemory<P>& shared, const Order& o
   strategy.finish(j);
 }
 
-template <class P>
+// Only barriers are shared, and they have a fence of their own.
 SOFTFUSE_DEVICE void sync_cluster() {
-  if constexpr (P::kCluster > 1) cute::cluster_sync();
-  else __syncthreads();
+  __syncwarp();
+  cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
 }
 
 template <class Strategy, class P>
@@ -122,7 +121,8 @@ SOFTFUSE_DEVICE void matmul_softmax(const P& p) {
     shared.mask_arrived[warp].init(1);
   }
   cutlass::arch::fence_barrier_init();
-  sync_cluster<P>();
+  __syncthreads();
+  if constexpr (P::kCluster > 1) sync_cluster();
   await_earlier_kernels();
 
   const typename Strategy::Order order(p);
@@ -139,10 +139,7 @@ SOFTFUSE_DEVICE void matmul_softmax(const P& p) {
     consume<Strategy>(p, shared, order, warp);
   }
   // A block must outlive its neighbour's last signal to it.
-  if constexpr (P::kCluster > 1) {
-    __syncwarp();
-    cute::cluster_sync();
-  }
+  if constexpr (P::kCluster > 1) sync_cluster();
 }
 
 }  // namespace softfuse

@@ -26,6 +26,11 @@ SOFTFUSE_DEVICE float exp2_fast(float x) {
   return x;
 }
 
+SOFTFUSE_DEVICE float reciprocal_fast(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Hides where a value came from. The compiler otherwise works each address and each bound out from
 // scratch, or keeps dozens of them alive through a whole loop.
 SOFTFUSE_DEVICE long long opaque(long long x) {
@@ -41,11 +46,6 @@ SOFTFUSE_DEVICE char* opaque(char* x) {
 
 SOFTFUSE_DEVICE int opaque(int x) {
   asm volatile("" : "+r"(x));
-  return x;
-}
-
-SOFTFUSE_DEVICE float opaque(float x) {
-  asm volatile("" : "+f"(x));
   return x;
 }
 

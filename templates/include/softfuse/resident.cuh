@@ -6,7 +6,7 @@
 namespace softfuse {
 
 template <class P>
-struct Resident : OptionalSteps {
+struct Resident {
   struct Order : Runs<P> {
     SOFTFUSE_DEVICE Order(const P& p) : Runs<P>(p, blockIdx.x / P::kCluster, 0) {}
   };
@@ -15,13 +15,17 @@ struct Resident : OptionalSteps {
 
   template <class Strip>
   SOFTFUSE_DEVICE void take(int j, Strip& x) {
+    float top[2] = {minus_infinity(), minus_infinity()};
     Stats own[2];
-    warp.exponentiate_alone(x, own);
+    x.raise_to_max(top);
+    warp.exponentiate(x, top, own);
     const Corner strip = warp.strip(j);
     Normalizer<P::kLog> normalize[2];
     close_strip(warp.p, strip, own, normalize);
     warp.write(strip.row < warp.p.m, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
   }
+
+  SOFTFUSE_DEVICE void finish(int) {}
 };
 
 }  // namespace softfuse

@@ -7,7 +7,7 @@
 namespace softfuse {
 
 template <class P>
-struct Resweep : OptionalSteps {
+struct Resweep {
   struct Order : Runs<P> {
     SOFTFUSE_DEVICE Order(const P& p) : Runs<P>(p, blockIdx.x, 0) {}
 
@@ -49,6 +49,8 @@ struct Resweep : OptionalSteps {
       for (int r = 0; r < 2; ++r) seen[r].merge(own[r]);
     }
   }
+
+  SOFTFUSE_DEVICE void finish(int) {}
 };
 
 }  // namespace softfuse

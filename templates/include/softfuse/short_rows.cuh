@@ -72,7 +72,8 @@ SOFTFUSE_DEVICE void packed_rows(const P& p) {
     values.load(p, In{x.shared + element * In::kSize, P::kWidth * In::kSize}, place, scale, first,
                 {P::kWidth, 0, (kReadsGlobal ? place.end(p) : p.n) - first});
     const Stats own = values.exponentiate();
-    const Normalizer<P::kLog> normalize(own.max, place.close(p, team.merge_in_warp(own), team.lane == 0));
+    const Stats whole = place.close(p, team.merge_in_warp(own), team.lane == 0);
+    const auto normalize = P::kAlone && !P::kPerRow ? Normalizer<P::kLog>(own) : Normalizer<P::kLog>(own.max, whole);
     const Out line{out.shared + element * Out::kSize, P::kWidth * Out::kSize};
     line.write({P::kWidth, 0, p.n - first}, [&](int v) { return values.vector(v, normalize); });
   }

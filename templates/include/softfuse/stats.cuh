@@ -92,7 +92,12 @@ struct Normalizer {
   Normalizer() = default;
   SOFTFUSE_DEVICE Normalizer(float own_max, Stats row) {
     if constexpr (kLog) amount = own_max - origin(row.max) - __logf(row.sum);
-    else amount = __fdividef(exp_below(own_max, row.max), row.sum);
+    else amount = exp_below(own_max, row.max) * reciprocal_fast(row.sum);
+    if (row.sum == 0) amount = 0;
+  }
+
+  // Where "own" is the whole row.
+  SOFTFUSE_DEVICE explicit Normalizer(Stats row) : amount(kLog ? -__logf(row.sum) : reciprocal_fast(row.sum)) {
     if (row.sum == 0) amount = 0;
   }
 

@@ -82,15 +82,15 @@ struct StripLogits {
  private:
   static SOFTFUSE_DEVICE bool none_sees(const int (&end)[2]) { return __all_sync(kAllLanes, max(end[0], end[1]) <= 0); }
 
-  // Works from the right in chunks, and stops at the first that every row sees whole.
+  // Works from the right in chunks, and stops at the first that every row sees whole. Often a few columns will do.
   SOFTFUSE_DEVICE void hide_past_end(FragmentOf<P>& x) const {
-    constexpr int kChunk = 32;
+    const auto chunk = [](int right) { return right == P::kColumns ? 8 : 32; };
     const int own_end[2] = {sight.end[0] - first_own_column(), sight.end[1] - first_own_column()};
     SOFTFUSE_UNROLL
-    for (int right = P::kColumns; right > 0; right -= kChunk) {
+    for (int right = P::kColumns; right > 0; right -= chunk(right)) {
       if (sight.all_see >= right) break;
       x.each([&](float& value, int r, int column) { value = hide_unless(column < own_end[r], value); },
-             right - kChunk, right);
+             right - chunk(right), right);
     }
   }
 };

@@ -156,31 +156,41 @@ struct TileStore {
   SOFTFUSE_DEVICE void send_runs(char* corner, int count, int bytes) const {
     char* const image = buffer + misalignment(corner);
     if (cute::elect_one_sync()) {
+      const int image_step = opaque(8 * pitch());
+      const long long step = opaque(8 * view.row_stride);
+      char *first_from = image, *first_to = corner;
       _Pragma("unroll 1")
-      for (int first = 0; first < min(count, 8); ++first) {
-        char* to = corner + first * view.row_stride;
-        const Run run(to, bytes);
+      for (int first = 0; first < min(count, 8); ++first, first_from += pitch(), first_to += view.row_stride) {
+        const Run run(first_to, bytes);
         if (!run.middle) continue;
-        char* from = image + first * pitch() + run.head;
-        to += run.head;
-        const auto copy = [&](int i) {
-          cute::SM90_BULK_COPY_S2G::copy(from + i * pitch(), to + i * view.row_stride, run.middle);
+        int from = __cvta_generic_to_shared(first_from) + run.head;
+        char* to = first_to + run.head;
+        const auto copy_next = [&] {
+          cute::SM90_BULK_COPY_S2G::copy(__cvta_shared_to_generic(unsigned(from)), to, run.middle);
+          from = opaque(from + image_step), to = opaque(to + step);
         };
         if (count == kRows) {
           SOFTFUSE_UNROLL
-          for (int i = 0; i < kRows; i += 8) copy(i);
+          for (int i = 0; i < kRows; i += 8) copy_next();
         } else {
           _Pragma("unroll 1")
-          for (int i = 0; first + i < count; i += 8) copy(i);
+          for (int i = first; i < count; i += 8) copy_next();
         }
       }
       cute::tma_store_arrive();
     }
-    for (int i = lane(); i < count; i += 32) {
+    const Run own(corner + lane() * view.row_stride, bytes);
+    SOFTFUSE_UNROLL
+    for (int i = lane(); i < lane() + kRows && i < count; i += 32) {
       char *const from = image + i * pitch(), *const to = corner + i * view.row_stride;
-      if (bytes >= 16) Run(to, bytes).copy_ends(from, to);
-      else for (int at = 0; at < bytes; at += kSize) as<Bits<T>>(to + at) = as<Bits<T>>(from + at);
+      if (bytes >= 16) own.copy_ends(from, to);
+      else copy_short(from, to, bytes);
     }
+  }
+
+  static SOFTFUSE_DEVICE void copy_short(char* from, char* to, int bytes) {
+    _Pragma("unroll 1")
+    for (int at = 0; at < bytes; at += kSize) as<Bits<T>>(to + at) = as<Bits<T>>(from + at);
   }
 
   // Lanes go along whichever axis has the nearer neighbours.

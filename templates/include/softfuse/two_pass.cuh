@@ -7,7 +7,7 @@
 namespace softfuse {
 
 template <class P>
-struct TwoPass : OptionalSteps {
+struct TwoPass {
   // Clusters take tiles in rotation, column by column through a panel of bands. The panel's A
   // stays in L2, and B is read from memory once per panel.
   struct Order : Schedule<P> {
@@ -33,8 +33,10 @@ struct TwoPass : OptionalSteps {
   template <class Strip>
   SOFTFUSE_DEVICE void take(int j, Strip& x) {
     const P& p = warp.p;
+    float top[2] = {minus_infinity(), minus_infinity()};
     Stats own[2];
-    warp.exponentiate_alone(x, own);
+    x.raise_to_max(top);
+    warp.exponentiate(x, top, own);
     const Corner strip = warp.strip(j);
     SOFTFUSE_UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -43,6 +45,8 @@ struct TwoPass : OptionalSteps {
     }
     warp.write(strip.row < p.m, [&](int i) { return x.template pair<typename P::Out>(i); });
   }
+
+  SOFTFUSE_DEVICE void finish(int) {}
 };
 
 }  // namespace softfuse
