@@ -24,5 +24,6 @@ def emit_mainloop(config: TileConfig, alias: str) -> str:
     # The emitter's template is a whole GEMM kernel. Only its mainloop's declaration is wanted.
     emitter = EmitGemmUniversal3xInstance()
     (declaration,) = re.findall(r"using \S+_mainloop =.*?;", emitter.gemm_template, re.S)
+    declaration = declaration.replace("cute::_${tile_shape_n}", "cute::Int<${tile_shape_n}>")  # CuTe has no _320
     emitter.gemm_template = declaration.replace("${operation_name}_mainloop", alias)
     return str(emitter.emit(operation))

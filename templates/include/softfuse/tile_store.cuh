@@ -179,11 +179,10 @@ struct TileStore {
       }
       cute::tma_store_arrive();
     }
-    const Run own(corner + lane() * view.row_stride, bytes);
-    SOFTFUSE_UNROLL
-    for (int i = lane(); i < lane() + kRows && i < count; i += 32) {
+    _Pragma("unroll 1")
+    for (int i = lane(); i < count; i += 32) {
       char *const from = image + i * pitch(), *const to = corner + i * view.row_stride;
-      if (bytes >= 16) own.copy_ends(from, to);
+      if (bytes >= 16) Run(opaque(to), bytes).copy_ends(from, to);
       else copy_short(from, to, bytes);
     }
   }
