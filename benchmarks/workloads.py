@@ -71,7 +71,8 @@ class Gemm(Workload):
 
     @property
     def bytes(self):
-        return 2 * self.batch * ((self.m + self.n) * self.k + self.m * self.n * (2 if self.bias == "full" else 1))
+        scores = self.m * self.n * (2 if self.bias == "full" else 1)
+        return getattr(torch, self.dtype).itemsize * self.batch * ((self.m + self.n) * self.k + scores)
 
     @property
     def flop(self):

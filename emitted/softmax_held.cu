@@ -39,13 +39,12 @@ struct Arguments {
   Divisor row_length;
   int rows;
   int peers;
-  int passes;
   int slots;
   int chunks;
   int block_board;
   int board_bytes;
 };
-static_assert(sizeof(Arguments) == 672);
+static_assert(sizeof(Arguments) == 664);
 
 extern "C" __global__ __launch_bounds__(1024, 1)
 void softmax_held_rows(const __grid_constant__ Arguments p) {

@@ -1,14 +1,25 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from routes import ROUTES
+from softfuse import driver
+from softfuse.problem import DEVICES
 
-HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--limits", choices=DEVICES, help="give the GPU no more shared memory than this architecture has")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_HOPPER:
-        pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU, Ampere or newer")
+    if item.get_closest_marker("gpu") and (limits := item.config.getoption("--limits")):
+        gpu = driver.gpu(0)
+        gpu.device = replace(gpu.device, shared_bytes=min(gpu.device.shared_bytes, DEVICES[limits].shared_bytes))
 
 
 @pytest.fixture(autouse=True)

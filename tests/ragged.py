@@ -40,6 +40,9 @@ def main():
         if m < 1000:
             options = {"bias": shifted(k.new_ones(m, n), 1), "lengths": torch.arange(0, 320, 40, device="cuda")}
             run(softfuse.attention, (q, k, v), options | {"causal": True, "return_probs": True})
+    a, b = ROUTES[-1].operands((3,), 70, 333, 40, torch.float32)
+    run(softfuse.matmul_softmax, (a, b), {})
+    run(softfuse.attention, (a[None], b.mT[None], b.mT[None]), {})
     print("all results are right")
 
 

@@ -30,6 +30,12 @@ def shifted(tensor, elements):
     return buffer[elements:].view(tensor.shape).copy_(tensor)
 
 
+def heads(device, queries, keys, depth=64, batch=2, count=2, key_heads=None, dtype=torch.float16):
+    """Q, K and V that lie as [batch, length, heads, depth]."""
+    shapes = [(queries, count), *[(keys, key_heads or count)] * 2]
+    return [torch.randn(batch, *shape, depth, device=device).to(dtype).transpose(1, 2) for shape in shapes]
+
+
 @dataclass(frozen=True)
 class Route:
     name: str

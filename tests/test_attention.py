@@ -7,14 +7,8 @@ import pytest
 import torch
 
 import softfuse
-from routes import shifted, verified
+from routes import heads, shifted, verified
 from softfuse.pytorch import accuracy
-
-
-def heads(device, queries, keys, depth=64, batch=2, count=2, key_heads=None, dtype=torch.float16):
-    """Q, K and V that lie as [batch, length, heads, depth]."""
-    shapes = [(queries, count), *[(keys, key_heads or count)] * 2]
-    return [torch.randn(batch, *shape, depth, device=device).to(dtype).transpose(1, 2) for shape in shapes]
 
 
 def attend(*inputs, **options):

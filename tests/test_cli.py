@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from conftest import HAS_HOPPER
+from conftest import HAS_GPU
 from softfuse import cli, compiler
 
 ROOT = Path(__file__).parents[1]
@@ -54,4 +54,4 @@ def test_demo_from_a_wheel(tmp_path):
         [sys.executable, "-m", "softfuse", "demo"], cwd=site, env=environment, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr
-    assert "compiling" in run.stderr and ("speed-up" if HAS_HOPPER else "nothing was run") in run.stdout
+    assert "compiling" in run.stderr and ("speed-up" if HAS_GPU else "nothing was run") in run.stdout

@@ -101,18 +101,15 @@ def test_interleaved_views_do_not_overlap(device):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "n", "k"), [("direct", 513, 64), ("resident", 257, 64), ("resweep", 64, 264), ("exchange", 10**5, 64)]
+    ("strategy", "n", "k"), [("direct", 513, 64), ("resident", 385, 64), ("resweep", 64, 264), ("exchange", 10**5, 64)]
 )
 def test_a_strategy_that_cannot_serve(strategy, n, k):
     with pytest.raises(ValueError, match=f"strategy='{strategy}' cannot serve .* 'two_pass'"):
         softfuse.explain("matmul_softmax", half(4, k, device="meta"), half(k, n, device="meta"), strategy=strategy)
 
 
-def test_what_has_no_kernel_yet():
-    a = half(8, 8, device="meta")
-    with pytest.raises(TypeError, match="float32"):
-        softfuse.explain("matmul_softmax", a.float(), a.float())
-    for op, inputs, capability, message in [("matmul_softmax", (a, a), 86, "Hopper"), ("softmax", (a,), 75, "Ampere")]:
-        lowered = lower(describe_call(op, inputs, {})[0], HOPPER)
-        with pytest.raises(ValueError, match=message):
-            choose(lowered.pieces[0].problem, replace(HOPPER, capability=capability))
+@pytest.mark.parametrize(("op", "inputs"), [("softmax", 1), ("matmul_softmax", 2), ("attention", 3)])
+def test_a_gpu_before_ampere_is_refused(op, inputs):
+    lowered = lower(describe_call(op, (half(1, 1, 8, 8, device="meta"),) * inputs, {})[0], HOPPER)
+    with pytest.raises(ValueError, match=r"Ampere .* 8\.0.* 7\.5"):
+        choose(lowered.pieces[0].problem, replace(HOPPER, capability=75))

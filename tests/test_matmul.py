@@ -148,6 +148,21 @@ def test_warpgroups_that_share_a_deep_b(strategy, n):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("n", "k"), [(257, 64), (320, 128), (361, 64), (384, 64), (384, 600)])
+def test_the_widest_resident_rows(n, k):
+    a, b = GPU.operands((40,), 300, n, k)
+    GPU(a, b, scale=0.1, lengths=torch.randint(n + 1, (40,), device="cuda"))
+    GPU(a, b.contiguous(), scale=0.1, bias=GPU.randn(n), return_lse=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "n", "k"), [(1, 450, 64), (9, 1100, 128), (3, 2112, 64), (2, 1281, 512)])
+def test_square_causal_rows_in_mirrored_order(batch, n, k):
+    a, b = GPU.operands((batch,), n, n, k)
+    verified(softfuse.matmul_softmax, a, b, scale=0.1, causal=True, strategy="exchange", return_lse=True)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(24))
 def test_random_calls(seed):
     pick = random.Random(seed).choice

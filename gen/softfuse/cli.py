@@ -62,7 +62,13 @@ def _gpus() -> str:
         )
     lines = []
     for device in map(driver.describe, range(count)):
-        runs = "everything" if device.capability == 90 else "softmax only" if device.capability >= 80 else "nothing"
+        runs = (
+            "nothing"
+            if device.capability < 80
+            else "Hopper's mainloop"
+            if device.capability == 90
+            else "the portable mainloop"
+        )
         lines.append(f"{device.name}, {device.architecture}, {device.sms} SMs: runs {runs}")
     version = driver.driver_version()
     advice = "" if version >= (13, 0) else ", which is too old. Install driver 580 or newer"

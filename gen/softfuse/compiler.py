@@ -71,7 +71,7 @@ def _tree_digest(root: Path) -> str:
 
 
 def compile_source(source: str, architecture: str) -> tuple[bytes, str]:
-    """The cubin, and the assembler's report of registers and spills."""
+    """The cubin, and the assembler's report of registers and spills. For a `compute_` architecture, PTX instead."""
     includes = (own_headers(), cutlass_headers(), *toolkit_headers())
     flags = [f"-arch={architecture}", *_COMPILE_FLAGS, *(f"-I{directory}" for directory in includes)]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
@@ -89,13 +89,14 @@ def compile_source(source: str, architecture: str) -> tuple[bytes, str]:
 
 
 def _link(intermediate: bytearray, architecture: str) -> tuple[bytes, str]:
-    flags = [f"-arch={architecture}", *_LINK_FLAGS]
+    as_ptx = architecture.startswith("compute")
+    flags = [f"-arch={architecture}", *_LINK_FLAGS, *["-ptx"] * as_ptx]
     linker = nvjitlink.create(len(flags), flags)
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, intermediate, len(intermediate), "kernel")
         nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
+        cubin = bytearray((nvjitlink.get_linked_ptx_size if as_ptx else nvjitlink.get_linked_cubin_size)(linker))
+        (nvjitlink.get_linked_ptx if as_ptx else nvjitlink.get_linked_cubin)(linker, cubin)
         report = bytearray(nvjitlink.get_info_log_size(linker))
         nvjitlink.get_info_log(linker, report)
     except nvjitlink.nvJitLinkError as error:

@@ -1,5 +1,6 @@
 """The CUDA driver: devices, their contexts and loaded kernels."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -7,7 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from softfuse.problem import Device
+from softfuse.problem import DEVICES, Device
 
 
 class DriverError(RuntimeError):
@@ -30,7 +31,7 @@ def describe(ordinal: int) -> Device:
         return int(checked(cu.cuDeviceGetAttribute(key, handle)))
 
     capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-    return Device(
+    device = Device(
         name=checked(cu.cuDeviceGetName(256, handle)).split(b"\0")[0].decode(),
         capability=capability,
         sms=attribute("MULTIPROCESSOR_COUNT"),
@@ -38,6 +39,11 @@ def describe(ordinal: int) -> Device:
         # Beyond the portable 8, only where it is known to work.
         largest_cluster=1 if capability < 90 else 16 if capability == 90 else 8,
     )
+    mainloop = os.environ.get("SOFTFUSE_MAINLOOP") or "auto"
+    if mainloop not in ("auto", "portable"):
+        raise DriverError(f"SOFTFUSE_MAINLOOP must be 'auto' or 'portable', not {mainloop!r}")
+    as_ampere = capability >= 80 and (mainloop == "portable" or device.architecture not in DEVICES)
+    return device.as_ampere() if as_ampere else device
 
 
 class Gpu:

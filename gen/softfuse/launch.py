@@ -66,12 +66,21 @@ class Launcher:
         cluster = evaluate(self._last.cluster, self._values)
         if not self._last.cooperative and cluster <= 2:
             return None
-        config = _launch_config(replace(self._last, cooperative=False), self._values, device, query=True)
+        config, function = (
+            _launch_config(replace(self._last, cooperative=False), self._values, device, query=True),
+            self._launches[-1][1],
+        )
         with self._gpu.current():
-            at_once = cluster * checked(cu.cuOccupancyMaxActiveClusters(self._launches[-1][1], config))
+            if cluster > 1:
+                at_once = cluster * checked(cu.cuOccupancyMaxActiveClusters(function, config))
+            else:
+                shape = config.blockDimX, config.sharedMemBytes
+                at_once = device.sms * checked(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, *shape))
         if not self._last.cooperative:
             return None if at_once else replace(device, largest_cluster=cluster // 2)
-        return None if at_once >= config.gridDimX else replace(device, sms=at_once)
+        if at_once >= config.gridDimX:
+            return None
+        return replace(device, sms=min(device.sms - 1, at_once))
 
     def __call__(self, variables: list[float], stream: int) -> None:
         if int(cu.cuCtxGetCurrent()[1]) != self._context:
@@ -142,7 +151,7 @@ def _launch_config(launch: Launch, values: Values, device: Device, query: bool =
     cluster = evaluate(launch.cluster, values)
 
     wanted: dict[str, tuple[int, ...]] = {}
-    if cluster > 1 or query:
+    if cluster > 1:
         wanted["CLUSTER_DIMENSION"] = (cluster, 1, 1)
     if launch.cooperative:
         wanted["COOPERATIVE"] = (1,)

@@ -21,6 +21,11 @@ Config = TileConfig | DirectConfig | RowConfig | AttentionConfig
 
 def choose(problem: Problem, device: Device, strategy: str = "auto") -> tuple[Config, str]:
     """The config for a problem, and the reason for it."""
+    if device.capability < 80:
+        raise ValueError(
+            f"softfuse needs an Ampere GPU or newer (compute capability 8.0), "
+            f"but the tensors are on {device.name}, which has {device.capability / 10}"
+        )
     if problem.spec.op == "softmax":
         return row_rules.choose(problem, device)
     if problem.spec.op == "attention":

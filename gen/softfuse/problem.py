@@ -1,6 +1,6 @@
 """What a call asks for: a Spec says what is computed, and a Problem adds sizes and strides."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from cutlass_library import DataType, DataTypeSize
@@ -42,6 +42,7 @@ class Spec:
     masked: bool = False
     log: bool = False
     probs: bool = False  # attention also writes its probabilities
+    tf32: bool = False  # float32 operands may be rounded to TF32
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -76,22 +77,35 @@ class Device:
     capability: int
     sms: int
     shared_bytes: int
-    largest_cluster: int
+    largest_cluster: int = 1
+    as_ptx: bool = False  # the driver finishes compiling each kernel
 
     @property
     def architecture(self) -> str:
-        return f"sm_{self.capability}{'a' if self.capability == 90 else ''}"
+        return f"{'compute' if self.as_ptx else 'sm'}_{self.capability}{'a' if self.capability == 90 else ''}"
 
-    def require_hopper(self, op: str) -> None:
-        if self.capability != 90:
-            raise ValueError(
-                f"{op} needs a Hopper GPU (compute capability 9.0, such as an H100 or H200), "
-                f"but the tensors are on {self.name}, which has {self.capability / 10}"
-            )
+    def as_ampere(self) -> "Device":
+        """The same GPU, running only what every GPU from Ampere on can."""
+        return replace(self, capability=80, largest_cluster=1, as_ptx=True)
+
+    def blocks_per_sm(self, shared_bytes: int) -> int:
+        """That there is shared memory for. The driver keeps 1 KB for each."""
+        return (self.shared_bytes + 1024) // (shared_bytes + 1024)
 
 
 # What kernels are generated for when there is no GPU to ask.
 HOPPER = Device("NVIDIA H100 or H200", capability=90, sms=132, shared_bytes=227 * 1024, largest_cluster=16)
+DEVICES = {
+    device.architecture: device
+    for device in (
+        Device("NVIDIA A100", capability=80, sms=108, shared_bytes=163 * 1024),
+        Device("GeForce RTX 3090", capability=86, sms=82, shared_bytes=99 * 1024),
+        Device("GeForce RTX 4090", capability=89, sms=128, shared_bytes=99 * 1024),
+        HOPPER,
+        Device("NVIDIA B200", capability=100, sms=148, shared_bytes=227 * 1024, largest_cluster=8),
+        Device("GeForce RTX 5090", capability=120, sms=170, shared_bytes=99 * 1024, largest_cluster=8),
+    )
+}
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ from functools import cache
 import jinja2
 from cutlass_library import DataTypeNames, DataTypeTag
 
-from softfuse.matmul.mainloop import emit_mainloop
+from softfuse.matmul.mainloop import emit_mainloop, math_instruction
 from softfuse.operations import Config, plan_of
 
 
 def describe(config: Config) -> str:
     spec = config.spec
     words = [spec.op, f"{DataTypeNames[spec.dtype]} -> {DataTypeNames[spec.out_dtype]}", *["log"] * spec.log]
+    words += ["in TF32"] * spec.tf32
     return f"{' '.join(words)}, {config.strategy}: {config.summary}"
 
 
@@ -31,6 +32,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["cpp_type"] = DataTypeTag.__getitem__
     environment.filters["camel"] = lambda name: name.title().replace("_", "")
-    environment.filters["mma_types"] = lambda dtype: f"F32{DataTypeNames[dtype].upper() * 2}"
-    environment.globals["emit_mainloop"] = emit_mainloop
+    environment.filters["shape"] = lambda math: "x".join(map(str, math.instruction_shape))
+    environment.filters["mma_types"] = lambda math: f"F32{DataTypeNames[math.element_a].upper() * 2}"
+    environment.globals.update(emit_mainloop=emit_mainloop, math_instruction=math_instruction)
     return environment

@@ -1,4 +1,4 @@
-"""How matrices move between global and shared memory in the kernels that use TMA."""
+"""How matrices move between global and shared memory in the tiled kernels."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -19,7 +19,7 @@ class Access(StrEnum):
     BOXES = "boxes"  # rows aligned to 16 bytes: TMA
     DENSE = "dense"  # a tile of whole rows without gaps: one bulk copy
     SPANS = "spans"  # contiguous rows at any alignment: row by row
-    STRIDED = "strided"  # anything else: element by element
+    STRIDED = "strided"  # anything else: element by element, or without TMA straight from registers
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,13 @@ class Staging:
     rows: int = STRIP_ROWS
     alone: bool = False  # No tile lies beside this one, so a box may overhang it.
     width: Expr = "n"
+    portable: bool = False
 
     @property
     def box_bytes(self) -> int:
-        if self.access != Access.BOXES and not (self.access == Access.STRIDED and self.tensor in RESULTS):
+        if self.portable or not (
+            self.access == Access.BOXES or (self.access == Access.STRIDED and self.tensor in RESULTS)
+        ):
             return 0
         row_bytes = self.columns * self.element_bytes
         return 128 if self.alone and row_bytes > 64 else gcd(row_bytes, 128)
@@ -46,7 +49,7 @@ class Staging:
         row_bytes = round_up(self.columns * self.element_bytes, self.box_bytes or 16)
         if self.box_bytes:
             return row_bytes * self.rows
-        spans = (row_bytes + (32 if self.tensor in RESULTS else 16)) * self.rows
+        spans = (row_bytes + (16 if self.tensor in ("bias", "mask") else 32)) * self.rows
         sizes = {Access.ONE_ROW: row_bytes + 16, Access.DENSE: row_bytes * self.rows + 16, Access.SPANS: spans}
         return sizes.get(self.access, 0)
 
@@ -63,10 +66,17 @@ class Staging:
         return [tensor_map(self.tensor, self.element_bytes, (self.width, "m"), "row", box)]
 
 
-def best_access(tensor: str, size: int, values: Values, whole_rows: bool = False, width: Expr = "n") -> Access:
+def best_access(
+    tensor: str, size: int, values: Values, whole_rows: bool = False, width: Expr = "n", portable: bool = False
+) -> Access:
     """`whole_rows` says that one tile spans the width."""
     options = [Access.BOXES, *[Access.DENSE] * whole_rows] if tensor in RESULTS else [Access.ONE_ROW, Access.BOXES]
     tests = {access: _access_condition(tensor, access, size, width).test for access in [*options, Access.SPANS]}
+    if portable:
+        # Four lanes' pairs of float32 fill a sector, so aligned ones need no buffer.
+        boxes = tests.pop(Access.BOXES)
+        if tensor in RESULTS and size == 4 and evaluate(boxes, values):
+            return Access.STRIDED
     return next((access for access, test in tests.items() if evaluate(test, values)), Access.STRIDED)
 
 
@@ -84,8 +94,13 @@ def _access_condition(tensor: str, access: Access, size: int, width: Expr) -> Co
     return Condition(contiguous if access == Access.SPANS else "1", f"contiguous rows of {tensor}")
 
 
+def padded_tile_bytes(rows: int, depth: int, k_major: bool, size: int) -> int:
+    """See OperandTile in warp_product.cuh."""
+    return rows * (depth * size + 8 * size) if k_major else depth * (rows * size + 16)
+
+
 def operand_condition(tensor: str, k_major: bool, size: int) -> Condition:
-    """When TMA can read an operand where it lies."""
+    """When TMA or cp.async can read an operand where it lies."""
     rows = "m" if tensor in ("a", "query") else "n"
     inner, outer, outer_size = ("column", "row", rows) if k_major else ("row", "column", "k")
     test = f"{tensor}.{inner} == {size} and {aligned(tensor, [outer])} and ({tensor}.{outer} > 0 or {outer_size} == 1)"

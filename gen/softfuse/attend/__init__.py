@@ -1,1 +1,1 @@
-"""Attention on Hopper: its configs, the rules that choose one, and its launch plans."""
+"""Attention: its configs, the rules that choose one, and its launch plans."""

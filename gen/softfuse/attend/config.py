@@ -1,27 +1,28 @@
-"""How an attention kernel is built: its tile of keys, its warpgroups, its registers and its shared memory."""
+"""How an attention kernel is built: its tile of keys, its warps, its registers and its shared memory."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import gcd
 from typing import ClassVar
 
 from softfuse.expr import round_up
 from softfuse.problem import Spec, size_of
-from softfuse.staging import TILE_ROWS, Access, Staging
+from softfuse.staging import STRIP_ROWS, Access, Staging, padded_tile_bytes
 
 _SIGNAL_BYTES = 1024  # room for a block's barriers
-_SM_REGISTERS = 512  # for each thread of one warpgroup
+_SM_REGISTERS = 2048  # for each thread of one warp
 
 
 @dataclass(frozen=True)
 class AttentionConfig:
-    """Each of a block's `groups` warpgroups takes 64 queries through tiles of `columns` keys. See attention.cuh."""
+    """Each of a block's `warps` takes 16 queries through tiles of `columns` keys. See attention.cuh."""
 
     spec: Spec
     depth: int
     columns: int
-    groups: int
+    warps: int
     stages: int  # 1 only where a single tile holds every key
+    portable: bool = False
     out: Access = Access.BOXES
     probs: Access = Access.NONE
     bias: Access = Access.NONE
@@ -40,41 +41,56 @@ class AttentionConfig:
     @cached_property
     def stagings(self) -> dict[str, Staging]:
         size, sizes = size_of(self.spec.dtype), self.spec.sizes
+        query = Access.SPANS if self.portable else Access.BOXES
+        staging = partial(Staging, portable=self.portable)
         stagings = [
-            Staging("query", Access.BOXES, size, self.depth, width="k"),
-            Staging("out", self.out, size, self.depth, width="value_depth"),
+            staging("query", query, size, self.depth, width="k"),
+            staging("out", self.out, size, self.depth, width="value_depth"),
             *(
-                Staging(name, getattr(self, name), sizes.get(name, 0), self.columns)
+                staging(name, getattr(self, name), sizes.get(name, 0), self.columns)
                 for name in ("probs", "bias", "mask")
             ),
         ]
-        return {staging.tensor: staging for staging in stagings}
+        return {each.tensor: each for each in stagings}
 
     @property
     def out_bytes(self) -> int:
         """Needed on top of `shared_bytes` where a block makes several passes."""
-        return 4 * self.groups * self.stagings["out"].buffer_bytes
+        return self.warps * self.stagings["out"].buffer_bytes
 
     @property
     def shared_bytes(self) -> int:
-        ring = self.stages * 2 * self.columns * self.depth * size_of(self.spec.dtype)
+        size = size_of(self.spec.dtype)
+        padded = padded_tile_bytes(self.columns, self.depth, True, size) + padded_tile_bytes(
+            self.depth, self.columns, False, size
+        )
+        ring = self.stages * (padded if self.portable else 2 * self.columns * self.depth * size)
         strips = (self.stagings[name].buffer_bytes for name in ("query", "probs", "bias", "mask"))
-        return ring + sum(round_up(4 * self.groups * strip, 1024) for strip in strips) + _SIGNAL_BYTES
+        return ring + sum(round_up(self.warps * strip, 1024) for strip in strips) + _SIGNAL_BYTES
 
     @property
     def registers(self) -> int:
         """An estimate of a thread's need. In one step, the queries are dead before the output is live."""
-        query, scores, weights, output = self.depth // 4, self.columns // 2, self.columns // 4, self.depth // 2
+        size = size_of(self.spec.dtype)
+        query, weights = self.depth * size // 8, self.columns * size // 8
+        scores, output = self.columns // 2, self.depth // 2
+        operands = 0 if not self.portable else 8 if size == 2 else 16 if self.spec.tf32 else 56
         if self.stages == 1 and not self.spec.probs:
-            return max(scores + max(query, 16), weights + output) + 32
-        return query + scores + output + 44 + 8 * len(self.spec.sizes)
+            return max(scores + max(query, 16), weights + output) + 32 + operands
+        return query + scores + output + 44 + 8 * len(self.spec.sizes) + operands
 
     @property
     def most_blocks(self) -> int:
         """That an SM has registers for."""
-        return _SM_REGISTERS // (self.groups * round_up(min(self.registers, 256), 8))
+        return _SM_REGISTERS // (self.warps * round_up(min(self.registers, 256), 8))
 
     @property
     def summary(self) -> str:
-        tiles = f"{self.groups} warpgroups of {TILE_ROWS}x{self.columns} tiles, depth <= {self.depth}"
-        return ", ".join([tiles, *(f"{name} as {getattr(self, name)}" for name in ("out", *self.spec.sizes))])
+        tiles = f"{self.warps} warps of {STRIP_ROWS}x{self.columns} tiles, depth <= {self.depth}"
+        return ", ".join(
+            [
+                *["portable"] * self.portable,
+                tiles,
+                *(f"{name} as {getattr(self, name)}" for name in ("out", *self.spec.sizes)),
+            ]
+        )

@@ -5,18 +5,18 @@ from functools import cache
 from softfuse.attend.config import AttentionConfig
 from softfuse.plan import Condition, Launch, Plan, common_fields, divisors, integers
 from softfuse.problem import size_of
-from softfuse.staging import TILE_ROWS, operand_condition, tensor_map
+from softfuse.staging import STRIP_ROWS, operand_condition, tensor_map
 
 
 @cache
 def attention_plan(config: AttentionConfig) -> Plan:
-    size, pass_rows = size_of(config.spec.dtype), config.groups * TILE_ROWS
+    size, pass_rows = size_of(config.spec.dtype), config.warps * STRIP_ROWS
     holds_keys = f"tiles <= {config.stages} and {config.shared_bytes + config.out_bytes} <= shared_bytes"
     definitions = {
         "tiles": f"ceil_div(n, {config.columns})",
         "all_passes": f"ceil_div(m, {pass_rows})",
         # A block that holds all its keys uses them again, as long as there are blocks left to fill the GPU.
-        "most_passes": f"max(1, min(8, batch * all_passes * {config.groups} // (12 * sms))) if {holds_keys} else 1",
+        "most_passes": f"max(1, min(8, batch * all_passes * {config.warps} // (48 * sms))) if {holds_keys} else 1",
         "bands_per_batch": "ceil_div(all_passes, most_passes)",
         "passes": "ceil_div(all_passes, bands_per_batch)",
     }
@@ -32,7 +32,7 @@ def attention_plan(config: AttentionConfig) -> Plan:
     fields = (
         *common_fields("query", "key", "value", *["probs"] * config.spec.probs),
         *divisors("bands_per_batch"),
-        *integers("value_depth", "passes"),
+        *integers("k", "value_depth", "passes"),
     )
     box = (config.box_columns, config.columns)
     maps = (
@@ -40,5 +40,5 @@ def attention_plan(config: AttentionConfig) -> Plan:
         tensor_map("value", size, ("value_depth", "n"), "row", box),
         *(each for staging in config.stagings.values() for each in staging.maps),
     )
-    launch = Launch("softmax_attention", "batch * bands_per_batch", str(128 * config.groups), shared)
-    return Plan(tuple(definitions.items()), tuple(conditions), fields, (launch,), maps)
+    launch = Launch("softmax_attention", "batch * bands_per_batch", str(32 * config.warps), shared)
+    return Plan(tuple(definitions.items()), tuple(conditions), fields, (launch,), () if config.portable else maps)

@@ -1,1 +1,1 @@
-"""GEMM + softmax on Hopper: its configs, the rules that choose one, and its launch plans."""
+"""GEMM + softmax: its configs, the rules that choose one, and its launch plans."""

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from softfuse.expr import Expr, Values, ceil_div, evaluate, round_up
-from softfuse.matmul.config import RESIDENT_COLUMNS, STAGE_DEPTH, TileConfig
+from softfuse.matmul.config import RESIDENT_COLUMNS, TileConfig
 from softfuse.matmul.direct import DIRECT_COLUMNS, DirectConfig, direct_config, direct_plan
 from softfuse.matmul.plan import tile_plan
+from softfuse.matmul.portable import WIDEST_RESIDENT, PortableConfig, portable_base, portable_candidates
 from softfuse.plan import Plan
 from softfuse.problem import Device, Problem, size_of
 from softfuse.staging import TILE_ROWS, Access, best_access, operand_condition
@@ -18,10 +19,10 @@ _MOST_STAGES = 12
 
 _NEEDS = {
     "two_pass": "",
-    "direct": f"N <= {DIRECT_COLUMNS}",
-    "resident": f"N <= {RESIDENT_COLUMNS[-1]}",
-    "resweep": f"K <= {_MOST_HELD_STAGES * STAGE_DEPTH}",
-    "exchange": f"a row's tiles to fit the GPU at once: N up to {EXCHANGE_COLUMNS[0]} for each SM",
+    "direct": f"16-bit operands and N <= {DIRECT_COLUMNS}",
+    "resident": f"N <= {WIDEST_RESIDENT}, or on Hopper up to {RESIDENT_COLUMNS[-1]} where shared memory allows",
+    "resweep": "K <= 256, or 128 in TF32",
+    "exchange": f"a row's tiles to fit the GPU at once: N up to {EXCHANGE_COLUMNS[-1]} or more for each SM",
 }
 STRATEGIES = ("auto", *_NEEDS)
 
@@ -53,13 +54,12 @@ RULES = (
 
 
 def choose(problem: Problem, device: Device, strategy: str = "auto") -> tuple[TileConfig | DirectConfig, str]:
-    device.require_hopper("matmul_softmax")
     values = problem.values(device)
     for rule in _rules(strategy):
         if rule.strategy == "direct":
             if _goes_direct(problem, values, rule):
                 return direct_config(problem.spec, values), rule.reason
-        elif (config := configure(problem, values, rule.strategy)) and _holds(rule, tile_plan(config), values):
+        elif (config := configure(problem, device, rule.strategy)) and _holds(rule, tile_plan(config), values):
             return config, rule.reason
     raise ValueError(
         f"strategy={strategy!r} cannot serve N={problem.n} and K={problem.k}: it needs {_NEEDS[strategy]}. "
@@ -68,7 +68,7 @@ def choose(problem: Problem, device: Device, strategy: str = "auto") -> tuple[Ti
 
 
 def reads_in_place(tensor: str, problem: Problem, device: Device, strategy: str) -> bool:
-    """Whether an operand can be read without a copy. `direct` reads any, and the others need TMA."""
+    """Whether an operand can be read without a copy. `direct` reads any, and the others need aligned ones."""
     values = problem.values(device)
     direct = any(_goes_direct(problem, values, rule) for rule in _rules(strategy) if rule.strategy == "direct")
     return direct or k_major(tensor, size_of(problem.spec.dtype), values) is not None
@@ -92,16 +92,26 @@ def k_major(tensor: str, size: int, values: Values) -> bool | None:
     return next((k for k in (True, False) if evaluate(operand_condition(tensor, k, size).test, values)), None)
 
 
-def configure(problem: Problem, values: Values, strategy: str) -> TileConfig | None:
+def configure(problem: Problem, device: Device, strategy: str) -> TileConfig | None:
     """The strategy's best config that applies, if there is one."""
-    spec, size = problem.spec, size_of(problem.spec.dtype)
-    base = TileConfig(spec, strategy, columns=0, groups=0, stages=0)
-    base = replace(base, a_k_major=bool(k_major("a", size, values)), b_k_major=bool(k_major("b", size, values)))
-    staged = {name: best_access(name, size, values, strategy == "resident") for name, size in spec.sizes.items()}
-    # Where shared memory runs out, the bias and the mask are read without it.
-    for accesses in (staged, dict.fromkeys(staged, Access.STRIDED) | {"out": staged["out"]}):
-        for candidate in _candidates(replace(base, **accesses), values):  # type: ignore[arg-type]
-            config = with_stages(candidate, values["shared_bytes"])
+    spec, size, values = problem.spec, size_of(problem.spec.dtype), problem.values(device)
+    a_k_major, b_k_major = (bool(k_major(operand, size, values)) for operand in "ab")
+    # WGMMA reads float32 only as TF32, and only along K.
+    portable = device.capability != 90 or (size == 4 and not (spec.tf32 and a_k_major and b_k_major))
+    base = portable_base(spec, strategy) if portable else TileConfig(spec, strategy, columns=0, groups=0, stages=0)
+    base = replace(base, a_k_major=a_k_major, b_k_major=b_k_major)
+    whole_rows = strategy == "resident"
+    staged = {name: best_access(name, size, values, whole_rows, portable=portable) for name, size in spec.sizes.items()}
+    # Where shared memory runs out, the bias and the mask do without it, and at last a portable kernel's output.
+    unstaged = dict.fromkeys(staged, Access.STRIDED)
+    for accesses in (staged, unstaged | {"out": staged["out"]}, *[unstaged] * portable):
+        base = replace(base, **accesses)  # type: ignore[arg-type]
+        configs: Iterator[TileConfig | None]
+        if isinstance(base, PortableConfig):
+            configs = portable_candidates(base, values, device)
+        else:
+            configs = (with_stages(candidate, device.shared_bytes) for candidate in _candidates(base, values))
+        for config in configs:
             if config and not tile_plan(config).unmet(tile_plan(config).resolve(values)):
                 return config
     return None
@@ -121,7 +131,7 @@ def _candidates(base: TileConfig, values: Values) -> Iterator[TileConfig]:
 
 
 def _mainloops(base: TileConfig, values: Values) -> Iterator[TileConfig]:
-    k_stages, row_tiles = ceil_div(values["k"], STAGE_DEPTH), ceil_div(values["m"], TILE_ROWS)
+    k_stages, row_tiles = ceil_div(values["k"], base.stage_depth), ceil_div(values["m"], TILE_ROWS)
     shallow = k_stages <= _MOST_HELD_STAGES
     if shallow and (base.strategy == "resweep" or (base.strategy != "two_pass" and row_tiles > 1)):
         yield replace(base, held_stages=k_stages, b_slots=2)
@@ -176,7 +186,7 @@ def _largest_inbox(tile: TileConfig) -> int:
 
 def _most_groups(base: TileConfig, columns: int, values: Values) -> int:
     """As many warpgroups as have registers, where the epilogue is most of the work."""
-    if values["k"] > _MOST_HELD_STAGES * STAGE_DEPTH:
+    if values["k"] > _MOST_HELD_STAGES * base.stage_depth:
         return 2
     held = columns // 2 + (columns * size_of(base.spec.out_dtype) // 8 if base.strategy == "exchange" else 0)
     return 3 if held <= 100 else 2

@@ -8,7 +8,7 @@ from softfuse.expr import round_up
 from softfuse.problem import Spec, size_of
 from softfuse.staging import STRIP_ROWS, TILE_ROWS, Access, Staging
 
-STAGE_DEPTH = 64
+STAGE_BYTES = 128  # of K, in one row of an operand
 _SIGNAL_BYTES = 512  # room for a block's barriers
 
 # A short list keeps the number of kernels down.
@@ -36,7 +36,16 @@ class TileConfig:
     bias: Access = Access.NONE
     mask: Access = Access.NONE
 
-    template: ClassVar = "matmul_softmax"
+    template: ClassVar[str] = "matmul_softmax"
+    portable: ClassVar[bool] = False
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 1
+
+    @property
+    def stage_depth(self) -> int:
+        return STAGE_BYTES // size_of(self.spec.dtype)
 
     @property
     def stacked(self) -> int:
@@ -71,29 +80,28 @@ class TileConfig:
     @property
     def most_padding(self) -> int:
         """How many of a tile's columns a row of its buffer may lack. A dense tile is the narrowest that serves."""
-        narrower = max((c for c in RESIDENT_COLUMNS if c + 8 < self.columns), default=0)
+        narrower = max((c for c in RESIDENT_COLUMNS if round_up(c, 16) < self.columns), default=0)
         return self.columns - narrower if self.out == Access.DENSE else 0
 
     @cached_property
     def stagings(self) -> dict[str, Staging]:
-        """The output moves by tiles, and a bias or a mask by a warp's strip."""
+        """A courier moves whole tiles. All else moves by a warp's strip."""
         sizes, alone = self.spec.sizes, self.strategy == "resident"
+        out_rows = STRIP_ROWS if self.portable else TILE_ROWS
         return {
-            name: Staging(name, getattr(self, name), sizes.get(name, 0), self.columns, rows, alone)
-            for name, rows in {"out": TILE_ROWS, "bias": STRIP_ROWS, "mask": STRIP_ROWS}.items()
+            name: Staging(
+                name, getattr(self, name), sizes.get(name, 0), self.columns, rows, alone, portable=self.portable
+            )
+            for name, rows in {"out": out_rows, "bias": STRIP_ROWS, "mask": STRIP_ROWS}.items()
         }
 
     @property
     def stage_bytes(self) -> int:
-        return (
-            (TILE_ROWS * self.abreast + (0 if self.held_stages else self.columns))
-            * STAGE_DEPTH
-            * size_of(self.spec.dtype)
-        )
+        return (TILE_ROWS * self.abreast + (0 if self.held_stages else self.columns)) * STAGE_BYTES
 
     @property
     def shared_bytes(self) -> int:
-        held = self.b_slots * self.held_stages * self.columns * STAGE_DEPTH * size_of(self.spec.dtype)
+        held = self.b_slots * self.held_stages * self.columns * STAGE_BYTES
         owners = {"out": self.couriers, "bias": 4 * self.groups, "mask": 4 * self.groups}
         buffers = sum(round_up(owners[name] * staging.buffer_bytes, 1024) for name, staging in self.stagings.items())
         return self.stages * self.stage_bytes + held + buffers + _SIGNAL_BYTES
@@ -102,7 +110,7 @@ class TileConfig:
     def summary(self) -> str:
         parts = [f"{self.groups} warpgroups of {TILE_ROWS}x{self.columns} tiles", f"{self.stages} stages"]
         if self.held_stages:
-            parts.append(f"B held for K <= {self.held_stages * STAGE_DEPTH}")
+            parts.append(f"B held for K <= {self.held_stages * self.stage_depth}")
         if self.cluster > 1:
             parts.append(f"clusters of {self.cluster}")
         return ", ".join(parts + [f"{name} as {getattr(self, name)}" for name in self.spec.sizes])

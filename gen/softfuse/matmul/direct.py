@@ -57,6 +57,7 @@ def direct_plan(config: DirectConfig) -> Plan:
     }
     operands, out = _whole_vectors(config.spec)
     conditions = {
+        Condition(f"{size_of(config.spec.dtype)} == 2", "16-bit operands"): size_of(config.spec.dtype) != 2,
         Condition(f"n <= {DIRECT_COLUMNS}", f"N <= {DIRECT_COLUMNS}"): True,
         Condition(operands, "a and b in whole vectors along K"): config.whole_operands,
         Condition(out, "rows of out in whole vectors"): config.whole,

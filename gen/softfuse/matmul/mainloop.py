@@ -1,19 +1,26 @@
-"""Describes a config's GEMM to CUTLASS's Python interface, which emits its mainloop type."""
+"""Describes a config's GEMM to CUTLASS's Python interface, which names its instruction and emits Hopper's mainloop."""
 
 import re
 
 import cutlass_library as cl
 from cutlass_library.gemm_operation import EmitGemmUniversal3xInstance, GemmOperation
 
-from softfuse.matmul.config import STAGE_DEPTH, TileConfig
-from softfuse.problem import size_of
+from softfuse.matmul.config import TileConfig
+from softfuse.problem import Spec, size_of
 from softfuse.staging import TILE_ROWS
 
 
+def math_instruction(spec: Spec, rows: int, columns: int) -> cl.MathInstruction:
+    """Every tensor-core instruction takes 32 bytes of K."""
+    dtype = cl.DataType.tf32 if spec.dtype == cl.DataType.f32 else spec.dtype
+    shape = [rows, columns, 32 // size_of(dtype)]
+    return cl.MathInstruction(shape, dtype, dtype, cl.DataType.f32, cl.OpcodeClass.TensorOp)
+
+
 def emit_mainloop(config: TileConfig, alias: str) -> str:
-    dtype, single = config.spec.dtype, cl.DataType.f32
-    instruction = cl.MathInstruction([TILE_ROWS, config.mma_columns, 16], dtype, dtype, single, cl.OpcodeClass.TensorOp)
-    shape = [TILE_ROWS, config.columns, STAGE_DEPTH]
+    instruction = math_instruction(config.spec, TILE_ROWS, config.mma_columns)
+    dtype, single = instruction.element_a, cl.DataType.f32
+    shape = [TILE_ROWS, config.columns, config.stage_depth]
     tile = cl.TileDescription(shape, config.stages, [4, 1, 1], instruction, 90, 90, [config.cluster, 1, 1])
     rows, columns = cl.LayoutType.RowMajor, cl.LayoutType.ColumnMajor
     a = cl.TensorDescription(dtype, rows if config.a_k_major else columns, 16 // size_of(dtype))

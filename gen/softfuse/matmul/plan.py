@@ -4,7 +4,7 @@ from functools import cache
 from math import gcd
 
 from softfuse.expr import Expr
-from softfuse.matmul.config import STAGE_DEPTH, TileConfig
+from softfuse.matmul.config import TileConfig
 from softfuse.plan import Condition, Field, Launch, Plan, TensorMap, common_fields, divisors, integers
 from softfuse.problem import STATS_BYTES, size_of
 from softfuse.staging import TILE_ROWS, Access, operand_condition, tensor_map
@@ -17,17 +17,17 @@ _MAILBOX_SLOTS = 4
 def tile_plan(config: TileConfig) -> Plan:
     spec, strategy = config.spec, config.strategy
     definitions = {
-        "k_stages": f"ceil_div(k, {STAGE_DEPTH})",
+        "k_stages": f"ceil_div(k, {config.stage_depth})",
         "tiles": f"ceil_div(n, {config.columns})",
         "bands_per_batch": f"ceil_div(m, {config.band_rows})",
         "bands": "batch * bands_per_batch",
         "b_read_once": "bands == 1",
-        "clusters": f"max(1, sms // {config.cluster})",
+        "clusters": f"max(1, sms * {config.blocks_per_sm} // {config.cluster})",
     }
     fields = [
         *common_fields("a", "b"),
         *divisors("tiles", "bands_per_batch"),
-        *integers("k_stages", "bands", "b_read_once"),
+        *integers("k", "k_stages", "bands", "b_read_once"),
     ]
     schedule = _panels(config) if strategy == "two_pass" else _runs(config)
     definitions |= schedule[0]
@@ -62,7 +62,7 @@ def tile_plan(config: TileConfig) -> Plan:
         tuple(conditions),
         tuple(fields),
         tuple(launches),
-        _tensor_maps(config),
+        () if config.portable else _tensor_maps(config),
         workspace,
     )
 
@@ -70,7 +70,9 @@ def tile_plan(config: TileConfig) -> Plan:
 def _size_conditions(config: TileConfig) -> list[Condition]:
     conditions = []
     if config.held_stages:
-        conditions.append(Condition(f"k_stages <= {config.held_stages}", f"K <= {config.held_stages * STAGE_DEPTH}"))
+        conditions.append(
+            Condition(f"k_stages <= {config.held_stages}", f"K <= {config.held_stages * config.stage_depth}")
+        )
     if config.out == Access.DENSE:
         least = config.columns - config.most_padding
         conditions.append(Condition(f"n >= {least}", f"N >= {least}"))
@@ -116,8 +118,8 @@ def _tensor_maps(config: TileConfig) -> tuple[TensorMap, ...]:
 
     def operand(tensor: str, rows: Expr, k_major: bool, tile: int, shares: int) -> TensorMap:
         if k_major:
-            return tensor_map(tensor, size, ("k", rows), "row", (STAGE_DEPTH, min(tile, widest) // shares))
-        return tensor_map(tensor, size, (rows, "k"), "column", (gcd(tile, 128 // size), STAGE_DEPTH // shares))
+            return tensor_map(tensor, size, ("k", rows), "row", (config.stage_depth, min(tile, widest) // shares))
+        return tensor_map(tensor, size, (rows, "k"), "column", (gcd(tile, 128 // size), config.stage_depth // shares))
 
     maps = [
         operand("a", "m", config.a_k_major, TILE_ROWS, 1),

@@ -80,7 +80,8 @@ def _logit_error(request: Request, scale: float, bias_scale: float) -> Tensor:
     magnitudes = {name: tensor.abs() for name, tensor in request.tensors.items() if name in terms}
     plain = replace(request, tensors=magnitudes, causal=False)
     k = 0 if request.op == "softmax" else magnitudes[inputs[0]].shape[-1]
-    return 2e-5 + 2**-23 * (4 + k / 16) * reference.logits(plain, abs(scale), abs(bias_scale), torch.float64)
+    unit = 2**-23 * (4 + k / 16) + 2e-3 * request.tf32
+    return 2e-5 + unit * reference.logits(plain, abs(scale), abs(bias_scale), torch.float64)
 
 
 def _compare(what: str, got: Tensor, expected: Tensor, bound: Tensor) -> float:

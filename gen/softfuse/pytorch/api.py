@@ -18,7 +18,7 @@ from softfuse.problem import HOPPER
 from softfuse.pytorch import overlap, reference
 from softfuse.pytorch.call import GpuCall
 from softfuse.pytorch.lower import lower
-from softfuse.pytorch.request import INPUTS, Request, Result, check, label
+from softfuse.pytorch.request import INPUTS, Request, Result, allows_tf32, check, label
 
 _FLOAT32_MAX, _FLOAT32_LEAST = torch.finfo(torch.float32).max, 2.0**-149
 _MOST_CALLS = 4096
@@ -115,6 +115,7 @@ def _run(op: str, inputs: tuple[Any, ...], logit_arguments: tuple[Any, ...], opt
                 values.append(address := tensor.data_ptr())
                 flags = tensor.requires_grad, tensor.is_neg()
                 key.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15, flags))
+        key.append(allows_tf32(op, given[0]))
         call = _calls.get(tuple(key))
     except (AttributeError, TypeError, RuntimeError) as error:
         request = _checked(op, given, options)
@@ -232,7 +233,7 @@ class Explanation:
             lines.append(f"kernel: {self.config.summary}")
             lines.append(f"launches: {self.launches}, workspace: {self.workspace_bytes} bytes")
         if self.copied:
-            lines.append(f"copied first, to align it for TMA: {', '.join(self.copied)}")
+            lines.append(f"copied first, to align it to 16 bytes: {', '.join(self.copied)}")
         return "\n".join(lines)
 
 

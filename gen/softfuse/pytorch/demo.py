@@ -17,19 +17,22 @@ SCALE = DEPTH**-0.5
 
 
 def run_demo() -> None:
-    runs = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    runs = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
     q, k = torch.randn(2, BATCH, LENGTH, DEPTH, dtype=torch.float16, device="cuda" if runs else "meta")
     explanation = explain(matmul_softmax, q, k.mT, scale=SCALE)
     assert explanation.config
     print(f"softmax(q @ k.mT / {1 / SCALE:g}) for float16 q and k of shape {list(q.shape)}\n{explanation}", flush=True)
 
     start = time.perf_counter()
-    cubin = cache.cubin(explanation.config, HOPPER.architecture)
+    device = driver.gpu(q.device.index).device if runs else HOPPER
+    cubin = cache.cubin(explanation.config, device.architecture)
     lines = render(explanation.config).count("\n")
     seconds = time.perf_counter() - start
     print(f"Generated {lines} lines of CUDA, and had their {len(cubin) // 1024} KB cubin in {seconds:.1f} s.")
     if not runs:
-        print("PyTorch sees no Hopper GPU here, so nothing was run. `softfuse info` says what is missing.")
+        print(
+            "PyTorch sees no Ampere or newer GPU here, so nothing was run. `softfuse info` says what is missing."
+        )
         return
 
     out = matmul_softmax(q, k.mT, scale=SCALE)
@@ -41,5 +44,6 @@ def run_demo() -> None:
         return torch.baddbmm(q.new_empty(()), q, k.mT, beta=0, alpha=SCALE).softmax(-1)
 
     ours, theirs = (gpu_microseconds([call] * 3) for call in (partial(matmul_softmax, q, k.mT, scale=SCALE), eager))
-    name = driver.gpu(q.device.index).device.name
-    print(f"On {name}: softfuse {ours:.0f} us, eager PyTorch {theirs:.0f} us, a speed-up of {theirs / ours:.1f}x.")
+    print(
+        f"On {device.name}: softfuse {ours:.0f} us, eager PyTorch {theirs:.0f} us, a speed-up of {theirs / ours:.1f}x."
+    )

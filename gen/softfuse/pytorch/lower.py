@@ -10,7 +10,7 @@ from softfuse.expr import round_up
 from softfuse.layout import Piece, Strided, fit
 from softfuse.operations import reads_in_place
 from softfuse.problem import CAUSAL_CODES, Device, Spec, width
-from softfuse.pytorch.request import INPUTS, Request, label
+from softfuse.pytorch.request import INPUTS, Request
 
 _DATA_TYPES = {
     torch.float16: DataType.f16,
@@ -35,9 +35,6 @@ def lower(request: Request, device: Device) -> Lowered:
     if request.op == "softmax":
         return Lowered(pieces, ())
     operands = INPUTS[request.op]
-    if request.tensors[operands[0]].dtype == torch.float32:
-        names = " and ".join(map(label, operands))
-        raise TypeError(f"{names} are torch.float32, which has no GPU kernel yet. Cast them to float16 or bfloat16")
 
     def unreadable(name: str) -> bool:
         readable = (reads_in_place(name, piece.problem, device, request.strategy) for piece in pieces)
@@ -51,7 +48,7 @@ def lower(request: Request, device: Device) -> Lowered:
 
 
 def aligned_copy(name: str, operand: Tensor) -> Tensor:
-    """A copy that TMA can read. K = 0 becomes K = 1 of zeros."""
+    """A copy that is aligned to 16 bytes. K = 0 becomes K = 1 of zeros."""
     scratch = _aligned_like(name, operand, operand.device)
     if operand.numel() == 0:
         return scratch.zero_()
@@ -94,7 +91,7 @@ def _pieces(request: Request, tensors: dict[str, Tensor]) -> list[Piece]:
 
     views = {name: strided(name, tensor) for name, tensor in tensors.items()}
     dtypes = _DATA_TYPES[first.dtype], views["out"].dtype, views["bias"].dtype if "bias" in views else None
-    spec = Spec(request.op, *dtypes, "mask" in views, request.log, request.return_probs)
+    spec = Spec(request.op, *dtypes, "mask" in views, request.log, request.return_probs, request.tf32)
     return fit(spec, tuple(shape[axis] for axis in order), k, CAUSAL_CODES[request.causal], views, value_depth)
 
 

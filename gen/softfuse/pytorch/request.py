@@ -38,6 +38,10 @@ class Request:
         return (*self.shape[:-1], self.tensors["value"].shape[-1]) if self.op == "attention" else self.shape
 
     @property
+    def tf32(self) -> bool:
+        return self.device.type != "cpu" and allows_tf32(self.op, self.tensors[INPUTS[self.op][0]])
+
+    @property
     def empty(self) -> bool:
         return 0 in self.shape + self.out_shape
 
@@ -58,6 +62,10 @@ class Request:
         """Attention's heads lie side by side, so that merging them is a view."""
         order = (0, 2, 1, 3) if self.op == "attention" else tuple(range(len(self.shape)))
         return torch.empty_permuted(self.out_shape, order, dtype=self.out_dtype, device=device)
+
+
+def allows_tf32(op: str, first: Tensor) -> bool:
+    return op != "softmax" and first.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def label(name: str) -> str:

@@ -14,11 +14,6 @@ _PACKED_VECTORS = {1: (1, 3, 5, 7, 9, 13, 17, 21, 25), 2: (1, 3, 5, 7, 9, 13), 4
 
 
 def choose(problem: Problem, device: Device) -> tuple[RowConfig, str]:
-    if device.capability < 80:
-        raise ValueError(
-            f"softmax needs an Ampere GPU or newer (compute capability 8.0), "
-            f"but the tensors are on {device.name}, which has {device.capability / 10}"
-        )
     values = problem.values(device)
     for config, reason in _candidates(problem, values):
         plan = row_plan(config)

@@ -1,11 +1,11 @@
 // Attention: the softmax epilogue with a second product behind it.
 //
-// A block takes a band of one head's queries, in p.passes passes of 64 for each warpgroup. Apart
-// from the keys and values, each warp fetches and stores its own strip of 16. Blocks are small and
+// A block takes a band of one head's queries, in p.passes passes of 16 for each warp. Apart
+// from the keys and values, each warp fetches and stores its own strip. Blocks are small and
 // several share an SM, so one's arithmetic hides another's waits.
 #pragma once
 
-#include "key_ring_sm90.cuh"
+#include "key_ring.cuh"
 #include "strip_logits.cuh"
 #include "tile_store.cuh"
 
@@ -13,7 +13,7 @@ namespace softfuse {
 
 template <class P>
 struct AttentionMemory {
-  static constexpr int kWarps = 4 * P::kGroups;
+  static constexpr int kWarps = P::kWarps;
   // Swizzled boxes need 1024-byte alignment, so each kind of buffer starts on such a boundary.
   static constexpr int after(int start, Staging staging) {
     return start + (kWarps * staging.buffer_bytes + 1023) / 1024 * 1024;
@@ -31,9 +31,24 @@ struct AttentionMemory {
   SOFTFUSE_DEVICE char* bias(int warp) { return buffers + kBiasStart + warp * P::kBias.buffer_bytes; }
   SOFTFUSE_DEVICE char* mask(int warp) { return buffers + kMaskStart + warp * P::kMask.buffer_bytes; }
 
+  // Each warp sets up its own barriers, and some of the block's.
+  SOFTFUSE_DEVICE void init(const P& p, int warp) {
+    if (cute::elect_one_sync()) {
+      query_arrived[warp].init(1);
+      if constexpr (P::kBiased) bias_arrived[warp].init(1);
+      if constexpr (P::kMasked) mask_arrived[warp].init(1);
+      if (warp == 0) signals.init();
+      if (warp == 1) prefetch(p.key_map), prefetch(p.query_map);
+      if (warp == 2) prefetch(p.bias_map), prefetch(p.value_map);
+      if (warp == 3) prefetch(p.out_map);
+    }
+    cutlass::arch::fence_barrier_init();
+    __syncwarp();
+  }
+
   // With a single pass, the output leaves through the queries' buffer.
   SOFTFUSE_DEVICE char* out(int warp, int passes) {
-    static_assert(P::kOut.buffer_bytes == P::kQuery.buffer_bytes);
+    static_assert(P::kOut.buffer_bytes <= P::kQuery.buffer_bytes);
     return passes == 1 ? query(warp) : reinterpret_cast<char*>(this) + P::kSharedBytes + warp * P::kOut.buffer_bytes;
   }
 };
@@ -67,9 +82,9 @@ struct Pass {
   Fragment<P::kDepth, false> output;  // relative to seen.max
   Normalizer<false> normalize[2];
 
-  // Values from key `clear_from` on are made zeros first.
+  // A weight of 0 does not hide a NaN, so the whole block first makes zeros of the values from key `clear_from` on.
   SOFTFUSE_DEVICE void attend(int clear_from) {
-    if constexpr (P::kStages > 1) output.each([](float& value, int, int) { value = 0; });
+    if constexpr (P::kStages > 1) output.clear();
     _Pragma("unroll 1")
     for (int tile = 0; tile < ring.tiles; ++tile) {
       Pair<T> weights[FragmentOf<P>::kPairs];
@@ -89,7 +104,7 @@ struct Pass {
       }
       ring.await_values(tile);
       if (const int kept = clear_from - tile * P::kColumns; kept < P::kColumns) ring.clear_values(tile, max(kept, 0));
-      ring.mix(tile, weights, output.value, P::kStages > 1);
+      ring.mix(tile, weights, output, P::kStages > 1);
       ring.release(tile);
     }
     close_strip(p, strip, seen, normalize);
@@ -103,8 +118,9 @@ struct Pass {
       with_logits(1, tile, [&](auto& x) {
         Stats own[2];
         x.exponentiate(top, own);
-        store.write({strip.batch, strip.row, tile * P::kColumns},
-                    [&](int i) { return x.template pair<T>(i, normalize); });
+        if (strip.row < p.m)
+          store.write({strip.batch, strip.row, tile * P::kColumns},
+                      [&](int i) { return x.template pair<T>(i, normalize); });
       });
       ring.release(ring.step(1, tile));
     }
@@ -134,58 +150,49 @@ struct Pass {
 template <class P>
 SOFTFUSE_DEVICE void attention(const P& p) {
   using T = typename P::Operand;
-  using QueryLoad = StripLoad<P, T, Access::kBoxes, P::kQuery.box_bytes, P::kDepth>;
   using OutStore = TileStore<P, P::kOut.access, P::kOut.box_bytes, P::kDepth, kStripRows>;
   using ProbsStore = TileStore<P, P::kProbs.access, P::kProbs.box_bytes, P::kColumns, kStripRows>;
-  constexpr int kPassRows = P::kGroups * kTileRows;
+  constexpr int kPassRows = P::kWarps * kStripRows;
   constexpr bool kWritesProbs = KeyRing<P>::kSweeps == 2;
   static_assert(sizeof(AttentionMemory<P>) <= P::kSharedBytes, "AttentionConfig.shared_bytes is out of step");
   extern __shared__ __align__(1024) char memory[];
   auto& shared = as<AttentionMemory<P>>(memory);
   const int warp = warp_in_block();
-  if (cute::elect_one_sync()) {
-    shared.query_arrived[warp].init(1);
-    if constexpr (P::kBiased) shared.bias_arrived[warp].init(1);
-    if constexpr (P::kMasked) shared.mask_arrived[warp].init(1);
-    if (warp == 0) shared.signals.init();
-    if (warp == 1) prefetch(p.key_map), prefetch(p.query_map);
-    if (warp == 2) prefetch(p.bias_map), prefetch(p.value_map);
-    if (warp == 3) prefetch(p.out_map);
-  }
-  cutlass::arch::fence_barrier_init();
-  __syncwarp();
+  if constexpr (!P::kPortable) shared.init(p, warp);
 
   // Under `causal` the last bands are the longest, so they go first.
   const int batch = p.bands_per_batch.quotient(blockIdx.x);
   const int begin = (p.bands_per_batch.value - 1 - p.bands_per_batch.remainder(blockIdx.x)) * p.passes * kPassRows;
   const int end = min(p.m, begin + p.passes * kPassRows);
   Corner strip = {batch, begin + warp * kStripRows, 0};
-  QueryLoad queries{p, p.query, &p.query_map, shared.query(warp), shared.query_arrived[warp]};
-  KeyRing<P> ring{p, shared.stages, shared.signals, batch, 1};
+  typename KeyRing<P>::Queries queries(p, shared.query(warp), &shared.query_arrived[warp]);
+  KeyRing<P> ring{{p, batch, 1}, shared.stages, shared.signals};
   await_earlier_kernels();
 
   // A block's life is short, so its first loads wait for nothing, not even for `lengths`.
-  if (warp == 0) ring.start(0, 1);
+  ring.start(warp, 0, 1);
   queries.fetch(strip);
-  StripLogits<P> logits(p, shared.bias(warp), shared.bias_arrived[warp], shared.mask(warp), shared.mask_arrived[warp]);
+  StripLogits<P> logits(p, shared.bias(warp), &shared.bias_arrived[warp], shared.mask(warp),
+                        &shared.mask_arrived[warp]);
   logits.prepare(strip);
   const int keys = visible_keys(p, batch, begin, end);
   if constexpr (P::kStages > 1) ring.tiles = (max(kWritesProbs ? p.n : keys, 1) - 1) / P::kColumns + 1;
-  if (warp == 0) ring.start(1, ring.tiles);
+  ring.start(warp, 1, ring.tiles);
   __syncthreads();
   const OutStore out{p, p.out, map_address(p.out_map), p.value_depth, shared.out(warp, p.passes)};
 
   constexpr int kNever = 0x7fffffff;
   for (int clear_from = p.lengths.data && keys < p.n ? keys : kNever; strip.row >= 0; clear_from = kNever) {
-    const int next_row = (strip.row & -kTileRows) + kPassRows < end ? strip.row + kPassRows : -1;
+    const int first_in_step = strip.row - warp % KeyRing<P>::kWarpsInStep * kStripRows;
+    const int next_row = first_in_step + kPassRows < end ? strip.row + kPassRows : -1;
     Pass<P> pass{p, ring, logits, strip, next_row};
-    queries.read(strip, [&](int i, Pair<T> pair) { pass.query[i] = pair; });
+    queries.read(strip, pass.query);
     if (next_row >= 0) queries.fetch({batch, next_row, 0});
     pass.attend(clear_from);
     if constexpr (kWritesProbs)
       pass.write_probs(ProbsStore{p, p.probs, map_address(p.probs_map), p.n, shared.probs(warp)});
     // Last, since `out` may be the bias.
-    out.write(strip, [&](int i) { return pass.output.template pair<T>(i, pass.normalize); });
+    if (strip.row < p.m) out.write(strip, [&](int i) { return pass.output.template pair<T>(i, pass.normalize); });
     strip.row = next_row;
   }
   out.drain();

@@ -4,7 +4,7 @@
 // and the warpgroup says when the tile is staged in it.
 #pragma once
 
-#include "signal.cuh"
+#include "matmul_softmax.cuh"
 #include "tile_store.cuh"
 
 namespace softfuse {
@@ -17,37 +17,16 @@ SOFTFUSE_DEVICE OutStore<P> out_store(const P& p, char* buffer) {
   return {p, p.out, map_address(p.out_map), p.n, buffer};
 }
 
-// What a strategy knows about the warp it runs in.
-template <class P, class Order>
-struct Warp {
-  const P& p;
-  const Order& order;
-  int group, first_row;  // in the tile
+template <class P>
+struct Outlet {
   OutStore<P> store;
   const int& lead;  // from the courier: the misalignment of the tile's corner
-  // Left alone, two warpgroups fall into step: both want the exponential unit at once, and then neither does.
-  Turn<Event::kTurnToExponentiate, P::kGroups == 2 ? 2 : 1> turn{group};
 
-  SOFTFUSE_DEVICE Corner strip(int j) const {
-    Corner corner = order.tile(j);
-    corner.row += first_row;
-    return corner;
-  }
-
-  // Once for each tile. See Fragment::exponentiate.
-  template <class Strip>
-  SOFTFUSE_DEVICE void exponentiate(Strip& x, const float (&top)[2], Stats (&own)[2]) const {
-    turn.await();
-    x.exponentiate(top, own);
-    turn.pass();
-  }
-
-  // pair(i) gives the thread's pair i.
-  template <class Pairs>
-  SOFTFUSE_DEVICE void write(bool has_rows, Pairs pair) const {
-    BufferReady{group}.await();
-    if (has_rows) store.stage(first_row, lead, pair);
-    TileStaged{group}.give();
+  template <class Own, class Pairs>
+  SOFTFUSE_DEVICE void write(const Own& warp, Corner, bool has_rows, Pairs pair) const {
+    BufferReady{warp.group}.await();
+    if (has_rows) store.stage(warp.first_row, lead, pair);
+    TileStaged{warp.group}.give();
   }
 };
 

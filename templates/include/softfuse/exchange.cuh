@@ -176,18 +176,19 @@ struct Exchange {
     Stats whole[2];
     collect(j, inbox, whole);
     const Normalizer<P::kLog> normalize[2] = {{waiting_max[0], whole[0]}, {waiting_max[1], whole[1]}};
-    warp.write(true, [&](int i) {
+    const auto pair = [&](int i) {
       const Pair<Out> result = normalize[i % 2].template packed<Out>(waiting[i]);
       vacated(i);
       return result;
-    });
+    };
+    warp.write(j, pair, true);
   }
 };
 
 // Launched before the exchange, which may start at once: it waits for this kernel itself.
 template <class P>
 SOFTFUSE_DEVICE void clear_mailboxes(const P& p) {
-  asm volatile("griddepcontrol.launch_dependents;");
+  allow_next_kernel();
   await_earlier_kernels();
   for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < p.messages; i += gridDim.x * blockDim.x)
     static_cast<Mailbox::Message*>(p.workspace)[i] = {};

@@ -51,6 +51,10 @@ struct Fragment {
       if (e >= begin / 2 && e < end / 2) f(value[e], e / 2 % 2, pair_column(e / 2) + e % 2);
   }
 
+  SOFTFUSE_DEVICE void clear() {
+    each([](float& x, int, int) { x = 0; });
+  }
+
   // Raises `top` to each row's largest value. Four chains per row hide the instruction's latency.
   SOFTFUSE_DEVICE void raise_to_max(float (&top)[2]) {
     float chain[2][4];

@@ -1,24 +1,22 @@
-// Attention's mainloop on Hopper: tiles of keys and values pass through a ring of stages, and both
-// products take their left side from registers.
+// Attention's mainloop on Hopper. Both products take their left side from registers.
 //
 // There is no producer warp, whose registers would cost a warpgroup its place on the SM. The last
-// warp to leave a stage refills it. Where every tile has a stage, nothing is refilled, and the block
-// can sweep the keys as often as it likes.
+// warp to leave a stage refills it.
 #pragma once
 
 #include <cute/tensor.hpp>
 #include <cute/atom/mma_atom.hpp>
 
-#include "strip_buffer.cuh"
+#include "key_ring.cuh"
+#include "strip_load.cuh"
 
 namespace softfuse {
 
 template <class P>
-struct KeyRing {
+struct KeyRing : KeySteps<P> {
   using T = typename P::Operand;
   static constexpr int kStages = P::kStages, kColumns = P::kColumns, kDepth = P::kDepth;
-  static constexpr int kBoxColumns = kDepth % 64 ? 32 : 64, kWarps = 4 * P::kGroups;
-  static constexpr int kSweeps = P::kProbs.access == Access::kNone ? 1 : 2;  // The second has no values.
+  static constexpr int kBoxColumns = kDepth % 64 ? 32 : 64, kWarps = P::kWarps, kWarpsInStep = 4;
 
   // Swizzled boxes of kColumns keys by kBoxColumns of their depth.
   using Tile = T[kDepth / kBoxColumns][kColumns][kBoxColumns];
@@ -36,18 +34,22 @@ struct KeyRing {
     }
   };
 
-  const P& p;
+  // A warp's strip of them.
+  struct Queries : StripLoad<P, T, Access::kBoxes, P::kQuery.box_bytes, kDepth> {
+    SOFTFUSE_DEVICE Queries(const P& p, char* buffer, TransferBarrier* arrived)
+        : Queries::StripLoad{p, p.query, &p.query_map, buffer, arrived} {}
+
+    SOFTFUSE_DEVICE void read(Corner strip, Pair<T> (&pairs)[kDepth / 4]) {
+      Queries::StripLoad::read(strip, [&](int i, Pair<T> pair) { pairs[i] = pair; });
+    }
+  };
+
   Stages& stages;
   Signals& signals;
-  int batch, tiles;
-
-  // A step is a tile's turn, counted through the sweeps.
-  SOFTFUSE_DEVICE bool holds_all() const { return tiles <= kStages; }
-  SOFTFUSE_DEVICE unsigned step(int sweep, int tile) const { return holds_all() ? tile : sweep * tiles + tile; }
 
   // Starts the steps in [begin, end) that have a stage.
-  SOFTFUSE_DEVICE void start(int begin, int end) const {
-    if (!cute::elect_one_sync()) return;
+  SOFTFUSE_DEVICE void start(int warp, int begin, int end) const {
+    if (warp != 0 || !cute::elect_one_sync()) return;
     for (int step = begin; step < min(end, kStages); ++step) load(step);
   }
 
@@ -61,7 +63,6 @@ struct KeyRing {
 
   SOFTFUSE_DEVICE void await_values(unsigned step) const { signals.values[step % kStages].wait(step / kStages % 2); }
 
-  // A weight of 0 does not hide a NaN, so values past the last visible key become zeros. The whole block calls this.
   SOFTFUSE_DEVICE void clear_values(unsigned step, int first_key) const {
     constexpr int kUnits = kBoxColumns / 8;
     for (auto& box : stages.values[step % kStages])
@@ -71,24 +72,24 @@ struct KeyRing {
     __syncthreads();
   }
 
-  SOFTFUSE_DEVICE void mix(unsigned step, Pair<T> (&weights)[kColumns / 4], float (&output)[kDepth / 2],
+  SOFTFUSE_DEVICE void mix(unsigned step, Pair<T> (&weights)[kColumns / 4], Fragment<kDepth, false>& output,
                            bool adds) const {
     using namespace cute;
     using Atom = conditional_t<kBoxColumns == 64, GMMA::Layout_MN_SW128_Atom<T>, GMMA::Layout_MN_SW64_Atom<T>>;
     const auto layout = tile_to_shape(Atom{}, Shape<Int<kDepth>, Int<kColumns>>{}, Step<_2, _1>{});
-    multiply<typename P::MixMma>(weights, stages.values, step % kStages, layout, output, adds);
+    multiply<typename P::MixMma>(weights, stages.values, step % kStages, layout, output.value, adds);
   }
 
   SOFTFUSE_DEVICE void release(unsigned step) const {
-    if (holds_all() || step + kStages >= kSweeps * tiles || !cute::elect_one_sync()) return;
+    if (!this->refills(step) || !cute::elect_one_sync()) return;
     if (atomicAdd(&signals.warps_left[step % kStages], 1) % kWarps == kWarps - 1) load(step + kStages);
   }
 
  private:
   SOFTFUSE_DEVICE void load(unsigned step) const {
-    const Batch place(p, batch);
-    const bool first_sweep = kSweeps == 1 || step < tiles;
-    const int stage = step % kStages, first_key = (first_sweep ? step : step - tiles) * kColumns;
+    const P& p = this->p;
+    const Batch place(p, this->batch);
+    const int stage = step % kStages, first_key = this->first_key(step);
     const auto copy = [&](const TensorMap& map, const View& view, TransferBarrier& arrived, Tile& tile) {
       arrived.arrive_and_expect_tx(sizeof(Tile));
       SOFTFUSE_UNROLL
@@ -96,7 +97,7 @@ struct KeyRing {
         load_box(map, arrived, tile[box], box * kBoxColumns, first_key, MapBatch(view, place));
     };
     copy(p.key_map, p.key, signals.keys[stage], stages.keys[stage]);
-    if (first_sweep) copy(p.value_map, p.value, signals.values[stage], stages.values[stage]);
+    if (this->has_values(step)) copy(p.value_map, p.value, signals.values[stage], stages.values[stage]);
   }
 
   // Pairs in a Fragment's order are in the order that WGMMA wants for its left side.

@@ -4,7 +4,7 @@
 // The tile, the ring and the shared-memory layouts are those of CUTLASS's collective, P::Collective.
 // Its loads are not used: they need host code, and they fetch both operands for every tile.
 //
-// A stage is 64 steps of K. With P::kHeldStages > 0, all of a tile's B stays in one of P::kBSlots
+// A stage is 128 bytes of K. With P::kHeldStages > 0, all of a tile's B stays in one of P::kBSlots
 // slots for as long as the following tiles use it, and the ring carries only A. With
 // P::kCluster == 2, two blocks on neighbouring rows each load half of B for both.
 //
@@ -30,7 +30,7 @@ struct Mainloop {
   using Position = typename Collective::PipelineState;
   using Barrier = cutlass::arch::ClusterBarrier;
 
-  static constexpr int kStages = Position::Stages, kDepth = 64, kSkipped = -1;
+  static constexpr int kStages = Position::Stages, kDepth = 128 / sizeof(Element), kSkipped = -1;
   static constexpr bool kHoldsB = P::kHeldStages > 0;
 
   struct Operands {
@@ -127,7 +127,7 @@ struct Mainloop {
     int slot;
 
     // Waits for the warpgroup's next tile. Returns whether to multiply it: a skipped tile is over.
-    SOFTFUSE_DEVICE bool begin_tile() {
+    SOFTFUSE_DEVICE bool begin_tile(int) {
       turn.await();
       await_stage();
       slot = __shfl_sync(kAllLanes, signals.b_slot[step % kStages], 0);

@@ -1,73 +1,62 @@
-// The GEMM + softmax kernel that every strategy shares.
+// What a warp does in a GEMM + softmax kernel, whichever mainloop and strategy it has.
 //
 // Blocks are persistent. Each of P::kGroups warpgroups multiplies a tile, makes logits of it and hands
-// it to the strategy, warp by warp. One more warpgroup serves them: its first warp loads operands,
-// and the others are couriers, which store results. A strategy has:
+// it to the strategy, warp by warp. A strategy has:
 //   Order         its schedule
 //   take(j, x)    what to do with the logits of the block's tile j
 //   finish(j)     what is left to do where the warp has no tile j
+// kernel_sm90.cuh and kernel_sm80.cuh each bring a mainloop, an Outlet and the block around them.
 #pragma once
 
-#include "mainloop_sm90.cuh"
-
-#include <cutlass/arch/reg_reconfig.h>
-
-#include "courier.cuh"
 #include "schedule.cuh"
+#include "signal.cuh"
 #include "strip_logits.cuh"
 
 namespace softfuse {
 
+// Where a warp's results go.
 template <class P>
-struct SharedMemory {
-  static constexpr int kWarps = 4 * P::kGroups;
+struct Outlet;
 
-  // Each courier has a buffer for the output, and each warp one for the bias and one for the mask.
-  // Swizzled boxes need 1024-byte alignment, so each kind starts on such a boundary.
-  static constexpr int kBiasStart = (P::kCouriers * P::kOut.buffer_bytes + 1023) / 1024 * 1024;
-  static constexpr int kMaskStart = (kBiasStart + kWarps * P::kBias.buffer_bytes + 1023) / 1024 * 1024;
+// What a strategy knows about the warp it runs in.
+template <class P, class Order>
+struct Warp {
+  const P& p;
+  const Order& order;
+  Outlet<P> outlet;
+  int index;  // in the block
+  int group = index / 4, first_row = index % 4 * kStripRows;
+  // Left alone, two warpgroups fall into step: both want the exponential unit at once, and then neither does.
+  Turn<Event::kTurnToExponentiate, P::kGroups == 2 && !P::kPortable ? 2 : 1> turn{group};
 
-  typename Mainloop<P>::Operands operands;
-  char buffers[kMaskStart + kWarps * P::kMask.buffer_bytes];
-  typename Mainloop<P>::Signals signals;
-  TransferBarrier bias_arrived[kWarps], mask_arrived[kWarps];
-  int leads[P::kCouriers];
+  SOFTFUSE_DEVICE Corner strip(int j) const {
+    Corner corner = order.tile(j);
+    corner.row += first_row;
+    return corner;
+  }
 
-  SOFTFUSE_DEVICE char* out_buffer(int courier) { return buffers + courier * P::kOut.buffer_bytes; }
-  SOFTFUSE_DEVICE char* bias_buffer(int warp) { return buffers + kBiasStart + warp * P::kBias.buffer_bytes; }
-  SOFTFUSE_DEVICE char* mask_buffer(int warp) { return buffers + kMaskStart + warp * P::kMask.buffer_bytes; }
+  // Once for each tile. See Fragment::exponentiate.
+  template <class Strip>
+  SOFTFUSE_DEVICE void exponentiate(Strip& x, const float (&top)[2], Stats (&own)[2]) const {
+    turn.await();
+    x.exponentiate(top, own);
+    turn.pass();
+  }
+
+  // pair(i) gives the thread's pair i. With `always`, it is asked even where the strip has no rows.
+  template <class Pairs>
+  SOFTFUSE_DEVICE void write(int j, Pairs pair, bool always = false) const {
+    outlet.write(*this, strip(j), always || strip(j).row < p.m, pair);
+  }
 };
 
-// Whether `causal` or `lengths` hides a whole tile. Tiles that share stages give the same answer.
-template <class P>
-SOFTFUSE_DEVICE bool wholly_hidden(const P& p, Corner tile) {
-  if (p.lengths.row_stride || !rows_end_early(p)) return false;
-  const int last_row = min(tile.row | (P::kCluster * P::kAbreast * kTileRows - 1), p.m - 1);
-  return visible_end(p, Batch(p, tile.batch), last_row) <= tile.column;
-}
-
-template <class P, class Order>
-SOFTFUSE_DEVICE void produce(const P& p, SharedMemory<P>& shared, const Order& order) {
-  typename Mainloop<P>::Producer producer{p, shared.operands, shared.signals, int(blockIdx.x % P::kCluster)};
-  for (int j = 0; j < order.count(); j += P::kAbreast) {
-    const Corner tile = order.tile(j);
-    producer.load(tile, wholly_hidden(p, tile), order.a_in_ring(j, Mainloop<P>::kStages));
-  }
-}
-
-template <class Strategy, class P, class Order>
-SOFTFUSE_DEVICE void consume(const P& p, SharedMemory<P>& shared, const Order& order, int index) {
-  const int group = index / 4, count = order.count();
-  const int courier = group % P::kCouriers;
-  const OutStore<P> store = out_store(p, shared.out_buffer(courier));
-  Warp<P, Order> warp{p, order, group, index % 4 * kStripRows, store, shared.leads[courier]};
-  typename Mainloop<P>::Consumer consumer{p, shared.operands, shared.signals, group};
-  StripLogits<P> logits(p, shared.bias_buffer(index), shared.bias_arrived[index], shared.mask_buffer(index),
-                        shared.mask_arrived[index]);
+// The mainloop's `begin_tile(j)` says whether tile j is to be multiplied, which a wholly hidden one is not.
+template <class Strategy, class P, class Order, class Mainloop>
+SOFTFUSE_DEVICE void compute_tiles(Warp<P, Order>& warp, Mainloop& mainloop, StripLogits<P>& logits) {
+  const int count = warp.order.count();
+  int j = warp.group;
+  if (j >= count) return;
   Strategy strategy{warp};
-  if (group >= count) return;  // only now, since the last warpgroup has started the turns
-
-  int j = group;
   logits.prepare(warp.strip(j));
   for (; j < count; j += P::kGroups) {
     Corner next_strip;
@@ -81,9 +70,9 @@ SOFTFUSE_DEVICE void consume(const P& p, SharedMemory<P>& shared, const Order& o
       logits.prepare(next_strip, next);
       strategy.take(j, x);
     };
-    if (consumer.begin_tile()) {
+    if (mainloop.begin_tile(j)) {
       FragmentOf<P> x;
-      consumer.multiply(x, look_ahead);
+      mainloop.multiply(x, look_ahead);
       if (!logits.sight.blank) {
         logits.apply(warp.strip(j), x);
         hand_over(x);
@@ -96,50 +85,6 @@ SOFTFUSE_DEVICE void consume(const P& p, SharedMemory<P>& shared, const Order& o
     hand_over(blank);
   }
   strategy.finish(j);
-}
-
-// Only barriers are shared, and they have a fence of their own.
-SOFTFUSE_DEVICE void sync_cluster() {
-  __syncwarp();
-  cute::cluster_arrive_relaxed();
-  cute::cluster_wait();
-}
-
-template <class Strategy, class P>
-SOFTFUSE_DEVICE void matmul_softmax(const P& p) {
-  static_assert(sizeof(SharedMemory<P>) <= P::kSharedBytes, "Config.shared_bytes is out of step");
-  extern __shared__ __align__(1024) char memory[];
-  auto& shared = as<SharedMemory<P>>(memory);
-  const int warp = warp_in_block();
-
-  if (warp == shared.kWarps && lane() == 0) {
-    prefetch(p.a_map), prefetch(p.b_map);
-    shared.signals.init();
-  } else if (warp < shared.kWarps && lane() == 0) {
-    if (warp == 0) prefetch(p.bias_map), prefetch(p.out_map);
-    shared.bias_arrived[warp].init(1);
-    shared.mask_arrived[warp].init(1);
-  }
-  cutlass::arch::fence_barrier_init();
-  __syncthreads();
-  if constexpr (P::kCluster > 1) sync_cluster();
-  await_earlier_kernels();
-
-  const typename Strategy::Order order(p);
-  if (warp >= shared.kWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<P::kServiceRegisters>();
-    const int courier = warp - shared.kWarps - 1;
-    if (courier < 0) {
-      if (cute::elect_one_sync()) produce(p, shared, order);
-    } else if (courier < P::kCouriers) {
-      deliver<P>(order, courier, out_store(p, shared.out_buffer(courier)), shared.leads[courier]);
-    }
-  } else {
-    cutlass::arch::warpgroup_reg_alloc<P::kConsumerRegisters>();
-    consume<Strategy>(p, shared, order, warp);
-  }
-  // A block must outlive its neighbour's last signal to it.
-  if constexpr (P::kCluster > 1) sync_cluster();
 }
 
 }  // namespace softfuse

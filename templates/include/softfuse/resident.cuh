@@ -22,7 +22,7 @@ struct Resident {
     const Corner strip = warp.strip(j);
     Normalizer<P::kLog> normalize[2];
     close_strip(warp.p, strip, own, normalize);
-    warp.write(strip.row < warp.p.m, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
+    warp.write(j, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
   }
 
   SOFTFUSE_DEVICE void finish(int) {}

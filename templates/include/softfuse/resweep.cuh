@@ -41,7 +41,7 @@ struct Resweep {
     if (strip.column == 0 && !writes) top[0] = top[1] = minus_infinity(), seen[0] = seen[1] = Stats::empty();
     if (writes) {
       warp.exponentiate(x, top, own);
-      warp.write(strip.row < warp.p.m, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
+      warp.write(j, [&](int i) { return x.template pair<typename P::Out>(i, normalize); });
     } else {
       x.raise_to_max(top);
       warp.exponentiate(x, top, own);

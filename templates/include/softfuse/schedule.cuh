@@ -7,6 +7,14 @@
 
 namespace softfuse {
 
+// Whether `causal` or `lengths` hides a whole tile. Tiles that share stages give the same answer.
+template <class P>
+SOFTFUSE_DEVICE bool wholly_hidden(const P& p, Corner tile) {
+  if (p.lengths.row_stride || !rows_end_early(p)) return false;
+  const int last_row = min(tile.row | (P::kCluster * P::kAbreast * kTileRows - 1), p.m - 1);
+  return visible_end(p, Batch(p, tile.batch), last_row) <= tile.column;
+}
+
 template <class P>
 struct Schedule {
   const P& p;

@@ -15,15 +15,16 @@ struct StripLoad {
   const View& view;
   const TensorMap* map;
   char* buffer;
-  TransferBarrier& arrived;
+  TransferBarrier* arrived;  // A portable kernel has none: its mainloop waits for every copy.
   int phase = 0;
 
   // Starts the copy into the buffer. Each fetch is followed by exactly one read.
   SOFTFUSE_DEVICE void fetch(Corner strip) {
     if constexpr (kBuffered) {
-      cutlass::arch::fence_view_async_shared();
+      if constexpr (!P::kPortable) cutlass::arch::fence_view_async_shared();
       __syncwarp();
       if constexpr (kAccess == Access::kBoxes) fetch_boxes(strip);
+      else if constexpr (P::kPortable) fetch_units(strip);
       else fetch_spans(strip);
     }
   }
@@ -31,8 +32,8 @@ struct StripLoad {
   // Calls use(i, pair) on the thread's pairs. Those outside the matrix hold anything.
   template <class Use>
   SOFTFUSE_DEVICE void read(Corner strip, Use use) {
-    if constexpr (kBuffered) {
-      arrived.wait(phase);
+    if constexpr (kBuffered && !P::kPortable) {
+      arrived->wait(phase);
       phase ^= 1;
     }
     if constexpr (kAccess == Access::kBoxes) read_boxes(use);
@@ -49,10 +50,10 @@ struct StripLoad {
     using Layout = Boxes<T, kColumns, kBoxBytes>;
     const MapBatch z(view, Batch(p, strip.batch));
     if (!cute::elect_one_sync()) return;
-    arrived.arrive_and_expect_tx(Layout::kCount * Layout::kPitch);
+    arrived->arrive_and_expect_tx(Layout::kCount * Layout::kPitch);
     SOFTFUSE_UNROLL
     for (int box = 0; box < Layout::kCount; ++box)
-      load_box(*map, arrived, buffer + box * Layout::kPitch, strip.column + box * Layout::kBoxColumns, strip.row, z);
+      load_box(*map, *arrived, buffer + box * Layout::kPitch, strip.column + box * Layout::kBoxColumns, strip.row, z);
   }
 
   // Each span is widened to whole 16-byte units. A unit that would pass the tensor's end goes byte by byte.
@@ -68,9 +69,21 @@ struct StripLoad {
       for (int byte = bytes; byte < lead + spans.bytes; ++byte) to[byte] = from[byte];
     }
     const int total = __reduce_add_sync(kAllLanes, bytes);
-    if (lane() == 0) arrived.arrive_and_expect_tx(total);
+    if (lane() == 0) arrived->arrive_and_expect_tx(total);
     __syncwarp();
-    if (bytes) cute::SM90_BULK_COPY_G2S::copy(from, raw(arrived), to, bytes);
+    if (bytes) cute::SM90_BULK_COPY_G2S::copy(from, raw(*arrived), to, bytes);
+  }
+
+  // The same without bulk copies: the lanes share out the units.
+  SOFTFUSE_DEVICE void fetch_units(Corner strip) {
+    constexpr unsigned kUnits = RowSpans::kPitch / 16;
+    const RowSpans spans = spans_of(strip);
+    const unsigned units = spans.dense ? spans.bytes / 16 + 2 : spans.count * kUnits;
+    for (unsigned unit = lane(); unit < units; unit += 32) {
+      const int row = spans.dense ? 0 : unit / kUnits;
+      const int at = 16 * (unit - row * kUnits) - misalignment(spans.global(row));
+      if (at < spans.bytes) copy_unit_async(buffer + spans.offset(row) + at, spans.global(row) + at, min(spans.bytes - at, 16));
+    }
   }
 
   template <class Use>

@@ -23,8 +23,8 @@ struct StripLogits {
   float scale = read_scale(p);
   Sight sight;  // of the strip that was prepared last
 
-  SOFTFUSE_DEVICE StripLogits(const P& p, char* bias_buffer, TransferBarrier& bias_arrived, char* mask_buffer,
-                              TransferBarrier& mask_arrived)
+  SOFTFUSE_DEVICE StripLogits(const P& p, char* bias_buffer, TransferBarrier* bias_arrived, char* mask_buffer,
+                              TransferBarrier* mask_arrived)
       : p(p),
         bias{p, p.bias, map_address(p.bias_map), bias_buffer, bias_arrived},
         mask{p, p.mask, map_address(p.mask_map), mask_buffer, mask_arrived} {}

@@ -1,7 +1,7 @@
 // Takes a tile of results to global memory, at any alignment and strides.
 //
 // It goes in two steps, which different warps may take: `stage` puts it in shared memory, and `send`
-// has it copied from there.
+// has it copied from there. Without TMA, what cannot go in runs of bytes goes straight from registers.
 #pragma once
 
 #include "strip_buffer.cuh"
@@ -16,7 +16,7 @@ struct TileStore {
   // Unaligned rows lie in the buffer as far from a 16-byte boundary as they do in the output, so that
   // bulk copies can move them. The other accesses use boxes.
   static constexpr bool kShifted = kAccess == Access::kDense || kAccess == Access::kSpans;
-  using Layout = Boxes<T, kColumns, kShifted ? 128 : kBoxBytes, kRows>;
+  using Layout = Boxes<T, kColumns, kBoxBytes ? kBoxBytes : 128, kRows>;
 
   const P& p;
   const View& view;
@@ -45,7 +45,7 @@ struct TileStore {
 
   // Comes between the two steps, in the warp that sends.
   SOFTFUSE_DEVICE void fence() const {
-    if constexpr (kAccess != Access::kStrided) cute::tma_store_fence();
+    if constexpr (kAccess != Access::kStrided && !P::kPortable) cute::tma_store_fence();
   }
 
   SOFTFUSE_DEVICE void send(Address to) const {
@@ -60,23 +60,49 @@ struct TileStore {
 
   // Waits until the last tile sent has left the buffer.
   SOFTFUSE_DEVICE void drain() const {
-    cute::tma_store_wait<0>();
+    if constexpr (!P::kPortable) cute::tma_store_wait<0>();
     __syncwarp();
   }
 
   // Both steps, for a warp that stores its own strip.
   template <class Pairs>
   SOFTFUSE_DEVICE void write(Corner strip, Pairs pair) const {
-    if (strip.row >= p.m) return;
     const Address to = address(strip);
-    drain();
-    stage(0, misalignment(to.corner), pair);
-    fence();
-    __syncwarp();
-    send(to);
+    if constexpr (P::kPortable && !kShifted) {
+      write_from_registers(to, pair);
+    } else {
+      drain();
+      stage(0, misalignment(to.corner), pair);
+      fence();
+      __syncwarp();
+      send(to);
+    }
   }
 
  private:
+  template <class Pairs>
+  SOFTFUSE_DEVICE void write_from_registers(Address to, Pairs pair) const {
+    char* const first = to.corner + row_in_strip(0) * view.row_stride + first_own_column() * view.column_stride;
+    char* const rows[2] = {opaque(first), opaque(first + 8 * view.row_stride)};
+    const auto row_end = [&](int r) {
+      return row_in_strip(r) < p.m - to.tile.row ? width - to.tile.column - first_own_column() : 0;
+    };
+    const int end[2] = {row_end(0), row_end(1)};
+    const auto each_pair = [&](auto store) {
+      SOFTFUSE_UNROLL
+      for (int i = 0; i < kPairs; ++i) store(rows[i % 2], pair_column(i), end[i % 2], pair(i));
+    };
+    if (view.column_stride == kSize && (misalignment(to.corner) | view.row_stride | width * kSize) % (2 * kSize) == 0)
+      return each_pair([](char* row, int column, int end, Pair<T> both) {
+        if (column < end) as<Pair<T>>(row + column * kSize) = both;
+      });
+    each_pair([&](char* row, int column, int end, Pair<T> both) {
+      SOFTFUSE_UNROLL
+      for (int e = 0; e < 2; ++e)
+        if (column + e < end) as<Bits<T>>(row + (column + e) * view.column_stride) = Number<T>::part(both, e);
+    });
+  }
+
   template <class Pairs>
   static SOFTFUSE_DEVICE void stage_boxes(char* strip, Pairs pair) {
     Layout::each_place(strip, [&](int i, void* place) {
@@ -152,39 +178,53 @@ struct TileStore {
     }
   };
 
-  // One lane starts the bulk copies, since they take turns anyway. Runs 8 apart share their misalignment.
   SOFTFUSE_DEVICE void send_runs(char* corner, int count, int bytes) const {
     char* const image = buffer + misalignment(corner);
-    if (cute::elect_one_sync()) {
-      const int image_step = opaque(8 * pitch());
-      const long long step = opaque(8 * view.row_stride);
-      char *first_from = image, *first_to = corner;
-      _Pragma("unroll 1")
-      for (int first = 0; first < min(count, 8); ++first, first_from += pitch(), first_to += view.row_stride) {
-        const Run run(first_to, bytes);
-        if (!run.middle) continue;
-        int from = __cvta_generic_to_shared(first_from) + run.head;
-        char* to = first_to + run.head;
-        const auto copy_next = [&] {
-          cute::SM90_BULK_COPY_S2G::copy(__cvta_shared_to_generic(unsigned(from)), to, run.middle);
-          from = opaque(from + image_step), to = opaque(to + step);
-        };
-        if (count == kRows) {
-          SOFTFUSE_UNROLL
-          for (int i = 0; i < kRows; i += 8) copy_next();
-        } else {
-          _Pragma("unroll 1")
-          for (int i = first; i < count; i += 8) copy_next();
-        }
-      }
-      cute::tma_store_arrive();
-    }
+    if constexpr (P::kPortable) copy_middles(image, corner, count, bytes);
+    else if (cute::elect_one_sync()) start_bulk_copies(image, corner, count, bytes);
     _Pragma("unroll 1")
     for (int i = lane(); i < count; i += 32) {
       char *const from = image + i * pitch(), *const to = corner + i * view.row_stride;
       if (bytes >= 16) Run(opaque(to), bytes).copy_ends(from, to);
       else copy_short(from, to, bytes);
     }
+  }
+
+  SOFTFUSE_DEVICE void copy_middles(char* image, char* corner, int count, int bytes) const {
+    constexpr unsigned kUnits = (kAccess == Access::kDense ? kRows : 1) * kColumns * kSize / 16;
+    _Pragma("unroll 4")
+    for (unsigned unit = lane(); unit < (kAccess == Access::kDense ? 1 : kRows) * kUnits; unit += 32) {
+      const int i = unit / kUnits, at = unit % kUnits * 16;
+      char* const to = corner + i * view.row_stride;
+      const Run run(to, bytes);
+      if (i < count && at < run.middle) as<uint4>(to + run.head + at) = as<uint4>(image + i * pitch() + run.head + at);
+    }
+  }
+
+  // For one lane, since the copies take turns anyway. Runs 8 apart share their misalignment.
+  SOFTFUSE_DEVICE void start_bulk_copies(char* image, char* corner, int count, int bytes) const {
+    const int image_step = opaque(8 * pitch());
+    const long long step = opaque(8 * view.row_stride);
+    char *first_from = image, *first_to = corner;
+    _Pragma("unroll 1")
+    for (int first = 0; first < min(count, 8); ++first, first_from += pitch(), first_to += view.row_stride) {
+      const Run run(first_to, bytes);
+      if (!run.middle) continue;
+      int from = __cvta_generic_to_shared(first_from) + run.head;
+      char* to = first_to + run.head;
+      const auto copy_next = [&] {
+        cute::SM90_BULK_COPY_S2G::copy(__cvta_shared_to_generic(unsigned(from)), to, run.middle);
+        from = opaque(from + image_step), to = opaque(to + step);
+      };
+      if (count == kRows) {
+        SOFTFUSE_UNROLL
+        for (int i = 0; i < kRows; i += 8) copy_next();
+      } else {
+        _Pragma("unroll 1")
+        for (int i = first; i < count; i += 8) copy_next();
+      }
+    }
+    cute::tma_store_arrive();
   }
 
   static SOFTFUSE_DEVICE void copy_short(char* from, char* to, int bytes) {

@@ -43,7 +43,7 @@ struct TwoPass {
       const int row = strip.row + row_in_strip(r);
       if (leads_quad() && row < p.m) row_partials(p, strip.batch, row)[strip.column / P::kColumns] = own[r];
     }
-    warp.write(strip.row < p.m, [&](int i) { return x.template pair<typename P::Out>(i); });
+    warp.write(j, [&](int i) { return x.template pair<typename P::Out>(i); });
   }
 
   SOFTFUSE_DEVICE void finish(int) {}

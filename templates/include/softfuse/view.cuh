@@ -94,13 +94,19 @@ SOFTFUSE_DEVICE void copy_unit_async(void* to, const void* from, int bytes = 16)
 
 SOFTFUSE_DEVICE void await_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Kernels may start while the one before them in the stream is still draining. Each calls this
-// before it touches global memory.
+// Lets the next kernel in the stream start while this one is still running.
+SOFTFUSE_DEVICE void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// So each kernel calls this before it touches global memory.
 SOFTFUSE_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  allow_next_kernel();
 }
 
 }  // namespace softfuse
