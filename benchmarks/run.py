@@ -72,6 +72,16 @@ def attention_extremes():
     ]
 
 
+def float32():
+    return [replace(load()[name], dtype="float32") for name in ("bmm-4096", "vit-197", "match-4800")]
+
+
+def score_mods():
+    names = ("bmm-4096", "dino-1370", "vit-attend", "swin-49")
+    kinds = ("alibi", "soft cap", "window")
+    return [replace(load()[name], name=f"{name}, {kind}", mod=kind) for name in names for kind in kinds]
+
+
 def suites(seed):
     listed = load().values()
     return {
@@ -79,6 +89,8 @@ def suites(seed):
         "rows": [workload for workload in listed if isinstance(workload, Rows)],
         "sweep": sweep(),
         "shapes": shapes(),
+        "float32": float32(),
+        "score_mod": score_mods(),
         "random": random_gemms(seed),
         "attention": [workload for workload in listed if isinstance(workload, Attention)],
         "attention-random": random_attention(seed),
@@ -117,10 +129,11 @@ def measure(workload, args):
     return times
 
 
-def compile_peers(workload, modes):
+def compile_peers(workload, modes, precision):
     """Leaves torch.compile's code in its cache on disk, but not the block sizes it picks on a busy GPU."""
+    torch.backends.cuda.matmul.fp32_precision = precision
     torch._inductor.config.autotune_local_cache = False
-    for name in [] if isinstance(workload, Attention) else modes:
+    for name in modes[: bool(workload.mod)] if isinstance(workload, Attention) else modes:
         workload.compiled(MODES[name])(*workload.inputs())
 
 
@@ -129,8 +142,11 @@ def host_times():
     (a, b, *_), (x,) = gemm.inputs(), rows.inputs()
     q, k, v, bias, *_ = replace(load()["lc0-128"], batch=1).inputs()
     unused = a.new_empty(())
+    alibi = softfuse.mods.alibi(a.new_ones(len(a)), row_offset=0)
     calls = {
         "matmul_softmax": lambda: softfuse.matmul_softmax(a, b, scale=0.125),
+        "with a traced score_mod": lambda: softfuse.matmul_softmax(a, b, scale=0.125, score_mod=alibi),
+        "with a plain score_mod": lambda: softfuse.matmul_softmax(a, b, scale=0.125, score_mod=alibi.function),
         "baddbmm + softmax": lambda: torch.baddbmm(unused, a, b, beta=0, alpha=0.125).softmax(-1),
         "softmax": lambda: softfuse.softmax(x),
         "torch.softmax": lambda: torch.softmax(x, -1),
@@ -156,6 +172,7 @@ def main():
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--strategies", action="store_true", help="also time every strategy that can serve")
     parser.add_argument("--variants", action="store_true", help="also time other options, layouts and alignments")
+    parser.add_argument("--precision", choices=["ieee", "tf32"], default="ieee", help="of float32 products")
     parser.add_argument("--seed", type=int, default=0, help="draws the random suite")
     parser.add_argument("--jobs", type=int, default=1, help="first run torch.compile in this many processes")
     parser.add_argument("--json", type=Path, help="write the times to this new file")
@@ -164,6 +181,7 @@ def main():
         parser.error("the benchmarks need a GPU")
     if args.json and args.json.exists():
         parser.error(f"{args.json} exists. Remove it, or name another file")
+    torch.backends.cuda.matmul.fp32_precision = args.precision
     args.modes = [] if args.no_compile else list(MODES)[: 1 + args.autotune]
 
     chosen = {
@@ -173,7 +191,8 @@ def main():
     }
     if args.jobs > 1:
         with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(partial(compile_peers, modes=args.modes), [w for suite in chosen.values() for w in suite]))
+            job = partial(compile_peers, modes=args.modes, precision=args.precision)
+            list(pool.map(job, [workload for suite in chosen.values() for workload in suite]))
 
     results = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     print(f"{results['gpu']}, torch {results['torch']}, microseconds. `bare` is the GEMM alone, or a copy.")

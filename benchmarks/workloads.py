@@ -5,14 +5,16 @@ import tomllib
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import softfuse
+from softfuse import mods
 from softfuse.pytorch import accuracy
 from softfuse.pytorch.timing import gpu_microseconds
 
@@ -27,6 +29,12 @@ BACK_ENDS = {
 
 
 class Workload:
+    @cached_property
+    def score_mod(self):
+        slopes = torch.rand(getattr(self, "heads", None) or self.batch, device=self.device) / 16
+        ready = {"alibi": mods.alibi(slopes), "soft cap": mods.soft_cap(50.0), "window": mods.sliding_window(32, 32)}
+        return ready.get(self.mod)
+
     def input_sets(self):
         """Enough sets to overflow L2 several times over, within reason for tiny ones."""
         return [self.inputs() for _ in range(min(32, max(3, 400_000_000 // self.bytes)))]
@@ -53,7 +61,7 @@ class Workload:
 
     def compiled(self, mode=None):
         torch.compiler.reset()
-        return torch.compile(self.eager, dynamic=False, mode=mode)
+        return torch.compile(self.formula, dynamic=False, mode=mode)
 
 
 @dataclass
@@ -66,6 +74,7 @@ class Gemm(Workload):
     dtype: str = "float16"
     bias: str | None = None
     mask: str | None = None
+    mod: str | None = None
     layout: str = "tn"  # as in BLAS: "tn" has K contiguous in both operands
     device: str = "cuda"
 
@@ -90,7 +99,7 @@ class Gemm(Workload):
         return {"scale": self.k**-0.5, "bias": bias, "lengths": lengths, "causal": self.mask == "causal"}
 
     def softfuse(self, a, b, bias, lengths, **options):
-        return softfuse.matmul_softmax(a, b, **self.arguments(bias, lengths), **options)
+        return softfuse.matmul_softmax(a, b, **self.arguments(bias, lengths), score_mod=self.score_mod, **options)
 
     def eager(self, a, b, bias, lengths):
         multiply = torch.baddbmm if self.batch > 1 else torch.addmm
@@ -98,10 +107,23 @@ class Gemm(Workload):
             logits = multiply(a.new_empty(()), a, b, beta=0, alpha=self.k**-0.5)
         else:
             logits = multiply(bias, a, b, alpha=self.k**-0.5)
+        return self.finish(logits, lengths)
+
+    def formula(self, a, b, bias, lengths):
+        """What torch.compile does best with: it pads a plain product, and fuses the rest."""
+        logits = (a @ b) * self.k**-0.5
+        return self.finish(logits if bias is None else logits + bias, lengths)
+
+    def finish(self, logits, lengths):
+        def counting(*shape):
+            return torch.arange(shape[0], dtype=torch.int32, device=logits.device).view(shape)
+
+        if self.mod:
+            position = counting(self.batch, 1, 1), counting(self.m, 1), counting(self.n)
+            return self.score_mod.function(logits.float(), 0, *position).softmax(-1).to(logits.dtype)
         if self.mask:
-            rows = torch.arange(1, self.m + 1, device=a.device)[:, None]
-            end = rows if self.mask == "causal" else lengths[..., None, None]
-            logits = logits.masked_fill_(torch.arange(self.n, device=a.device) >= end, -torch.inf)
+            end = counting(self.m, 1) + 1 if self.mask == "causal" else lengths[..., None, None]
+            logits = logits.masked_fill_(counting(self.n) >= end, -torch.inf)
         return logits.softmax(-1)
 
     def bare(self, a, b, *_):
@@ -113,13 +135,16 @@ class Gemm(Workload):
         sums = (out.exp() if options.get("log") else out).sum(-1, dtype=torch.float32)
         assert (sums - 1).abs().max() < 0.05 if options.get("log") else (sums - 1).abs().max() < 0.01
         rows = slice(max(1, 2**24 // self.n))
-        for batch in {0, self.batch - 1} if self.batch > 1 else [...]:
+        # A slice renumbers the heads, so a score_mod is checked on the first.
+        for batch in {0, 0 if self.mod else self.batch - 1} if self.batch > 1 else [...]:
             part = (batch, rows) if self.batch > 1 else rows
             arguments = self.arguments(
                 bias[part] if self.bias == "full" else bias, None if lengths is None else lengths[batch]
             )
             piece = (out[part], lse[0][part]) if lse else out[part]
-            accuracy.check(piece, softfuse.matmul_softmax, a[part], b[batch], **arguments, **options)
+            accuracy.check(
+                piece, softfuse.matmul_softmax, a[part], b[batch], score_mod=self.score_mod, **arguments, **options
+            )
 
 
 @dataclass
@@ -147,6 +172,8 @@ class Rows(Workload):
     def eager(self, x):
         return x.softmax(1)
 
+    formula = eager
+
     def bare(self, x):
         """A copy as a kernel. In a graph, clone() becomes a memcpy, which is slower at some sizes."""
         return x.neg()
@@ -170,12 +197,14 @@ class Attention(Workload):
     dtype: str = "float16"
     bias: str | None = None
     mask: str | None = None
+    mod: str | None = None
     device: str = "cuda"
 
     @property
     def bytes(self):
         scores = self.queries * self.keys if self.bias else 0
-        return 2 * self.batch * self.heads * (2 * (self.queries + self.keys) * self.depth + scores)
+        elements = self.batch * self.heads * (2 * (self.queries + self.keys) * self.depth + scores)
+        return getattr(torch, self.dtype).itemsize * elements
 
     @property
     def flop(self):
@@ -194,12 +223,21 @@ class Attention(Workload):
         return q, k, v, bias, lengths, mask
 
     def softfuse(self, q, k, v, bias, lengths, _, **options):
-        return softfuse.attention(q, k, v, bias=bias, lengths=lengths, causal=self.mask == "causal", **options)
+        options |= {"causal": self.mask == "causal", "score_mod": self.score_mod}
+        return softfuse.attention(q, k, v, bias=bias, lengths=lengths, **options)
 
     def eager(self, q, k, v, _bias, _lengths, mask):
         return scaled_dot_product_attention(q, k, v, mask, is_causal=self.mask == "causal")
 
+    def formula(self, q, k, v, bias, *_):
+        def biased(score, *position):
+            return self.score_mod.function(score, *position) + bias[position]
+
+        return flex_attention(q, k, v, self.score_mod.function if bias is None else biased)
+
     def time_peers(self, sets, _modes):
+        if self.mod:
+            return {"compiled": self.time(self.compiled(), sets)}
         times = {}
         for name, backend in BACK_ENDS.items():
             with sdpa_kernel(backend), suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
@@ -207,11 +245,12 @@ class Attention(Workload):
         return times
 
     def check(self, result, q, k, v, bias, lengths, _, **options):
-        """Two heads of the first and last batch entry, against float64."""
+        """The first and last batch entry, against float64."""
         for batch in (slice(1), slice(-1, None)):
-            *parts, own_bias = (None if tensor is None else tensor[batch, -2:] for tensor in (q, k, v, bias))
+            *parts, own_bias = (None if tensor is None else tensor[batch] for tensor in (q, k, v, bias))
             arguments = {"bias": own_bias, "lengths": None if lengths is None else lengths[batch]}
-            pieces = tuple(tensor[batch, -2:] for tensor in (result if isinstance(result, tuple) else [result]))
+            arguments["score_mod"] = self.score_mod
+            pieces = tuple(tensor[batch] for tensor in (result if isinstance(result, tuple) else [result]))
             accuracy.check(pieces, softfuse.attention, *parts, **arguments, causal=self.mask == "causal", **options)
 
 

@@ -22,6 +22,7 @@ struct Arguments {
   using Out = cutlass::half_t;
   using Bias = cutlass::half_t;
   static constexpr bool kBiased = true, kMasked = false, kLog = false;
+  static constexpr bool kModified = false;
 
   TensorMap key_map;
   TensorMap value_map;

@@ -37,6 +37,7 @@ struct Arguments {
   using Out = cutlass::half_t;
   using Bias = cutlass::half_t;
   static constexpr bool kBiased = false, kMasked = false, kLog = false;
+  static constexpr bool kModified = false;
 
   TensorMap a_map;
   TensorMap b_map;

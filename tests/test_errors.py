@@ -45,7 +45,7 @@ def half(*shape, device="cpu"):
         ({"causal": "bottom_right", "lengths": half(2).int()}, ValueError, "cache_end"),
         ({"log": "yes"}, TypeError, "log must be True or False"),
         ({"strategy": "fast"}, ValueError, "strategy must be one of"),
-        ({"score_mod": abs}, ValueError, "score_mod"),
+        ({"score_mod": abs}, TypeError, "score_mod"),
         ({"out_dtype": torch.int8}, TypeError, "out_dtype must be"),
         ({"out_dtype": torch.float32}, TypeError, "out has dtype"),
         ({"out": half(2, 4, 7)}, ValueError, "out has shape"),
@@ -110,6 +110,6 @@ def test_a_strategy_that_cannot_serve(strategy, n, k):
 
 @pytest.mark.parametrize(("op", "inputs"), [("softmax", 1), ("matmul_softmax", 2), ("attention", 3)])
 def test_a_gpu_before_ampere_is_refused(op, inputs):
-    lowered = lower(describe_call(op, (half(1, 1, 8, 8, device="meta"),) * inputs, {})[0], HOPPER)
+    lowered = lower(describe_call(op, (half(1, 1, 8, 8, device="meta"),) * inputs, {}), HOPPER)
     with pytest.raises(ValueError, match=r"Ampere .* 8\.0.* 7\.5"):
         choose(lowered.pieces[0].problem, replace(HOPPER, capability=75))

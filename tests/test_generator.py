@@ -133,7 +133,7 @@ def test_any_problem_gets_a_plan_that_fits(seed):
         q, keys = (meta(batch, 1, length, 1 + k % 256) for length in (m, n))
         calls.append(("attention", (q, keys, keys), {name: options[name] for name in ("bias", "mask", "causal")}))
         for call in [*calls, ("softmax", (x, 1), {})]:
-            lowered = lower(describe_call(*call)[0], device)
+            lowered = lower(describe_call(*call), device)
             problem = lowered.pieces[0].problem
             plan = plan_of(choose(problem, device)[0])
             values = plan.resolve(problem.values(device))

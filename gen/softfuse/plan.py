@@ -8,12 +8,22 @@ from functools import cached_property
 from typing import Any, Self
 
 from softfuse.expr import Expr, Values, evaluate, round_up
-from softfuse.problem import LOGIT_TENSORS, VIEW_MEMBERS
+from softfuse.problem import LOGIT_TENSORS, POSITION_VIEWS, VIEW_MEMBERS, Spec
+from softfuse.program import capture_members
 
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 
 # The `struct` format of each C++ type that a field may have. See view.cuh.
-FIELD_FORMATS = {"View": "Qqqqqqqq", "void*": "Q", "float": "f", "Divisor": "iIi", "int": "i"}
+FIELD_FORMATS = {
+    "View": "Qqqqqqqq",
+    "void*": "Q",
+    "float": "f",
+    "Divisor": "iIi",
+    "int": "i",
+    "long long": "q",
+    "bool": "?",
+    "mod::Capture": "Qqqqqiiii",
+}
 
 
 @dataclass(frozen=True)
@@ -124,10 +134,16 @@ def divisors(*names: str) -> list[Field]:
     return [Field("Divisor", name, (name, f"ceil_div(1 << {shift}, {name})", shift)) for name, shift in shifts.items()]
 
 
-def common_fields(*inputs: str) -> list[Field]:
-    """The fields that view.cuh and logits.cuh read."""
+def common_fields(spec: Spec, *inputs: str) -> list[Field]:
+    """The fields that view.cuh, logits.cuh and a score_mod read."""
+    views, own = (*inputs, *LOGIT_TENSORS), []
+    if program := spec.score_mod:
+        views += POSITION_VIEWS
+        own += [Field("mod::Capture", name, capture_members(name)) for name in program.capture_names]
+        own += [Field(kind, name, (name,)) for name, kind in program.numbers.items()]
     return [
-        *(Field("View", t, tuple(f"{t}.{member}" for member in VIEW_MEMBERS)) for t in (*inputs, *LOGIT_TENSORS)),
+        *(Field("View", name, tuple(f"{name}.{member}" for member in VIEW_MEMBERS)) for name in views),
+        *own,
         Field("void*", "workspace", ("workspace.address",)),
         *(Field("float", name, (name,)) for name in ("scale", "bias_scale")),
         *integers("batch", "m", "n", "causal"),

@@ -1,9 +1,11 @@
 """What a call asks for: a Spec says what is computed, and a Problem adds sizes and strides."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from cutlass_library import DataType, DataTypeSize
+
+from softfuse.program import POSITIONS, Program
 
 SIZE_LIMIT = 2**31
 BATCH_AXES = 3
@@ -15,6 +17,8 @@ VIEW_TYPES = (DataType.f16, DataType.bf16, DataType.f32, DataType.f64, DataType.
 
 # The tensors that every operation may have, after its own inputs.
 LOGIT_TENSORS = ("bias", "mask", "lengths", "sink", "scale_tensor", "out", "lse")
+# A score_mod's positions travel as views without memory, whose addresses are the indices. So axes merge as usual.
+POSITION_VIEWS = tuple(f"{name}_index" for name in POSITIONS)
 # The operands that have a row for each of the logits' columns.
 ALONG_N = ("b", "key", "value")
 VIEW_MEMBERS = ("address", "batch0", "batch1", "batch2", "row", "column", "type", "bytes")
@@ -43,6 +47,7 @@ class Spec:
     log: bool = False
     probs: bool = False  # attention also writes its probabilities
     tf32: bool = False  # float32 operands may be rounded to TF32
+    score_mod: Program | None = None
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -118,13 +123,14 @@ class Problem:
     views: dict[str, View]
     causal: int = 0
     value_depth: int = 0
+    captures: dict[str, int] = field(default_factory=dict)  # see capture_values
 
     @cached_property
     def _values(self) -> dict[str, int]:
         values = {"m": self.m, "n": self.n, "k": self.k, "causal": self.causal, "value_depth": self.value_depth}
         values |= {f"batch{axis}": size for axis, size in enumerate(self.batch)}
         values["batch"] = self.batch[0] * self.batch[1] * self.batch[2]
-        values |= _ABSENT
+        values |= _ABSENT | self.captures
         for name, view in self.views.items():
             values[f"{name}.present"] = 1
             strides = (*view.batch, view.row, view.column)
@@ -140,4 +146,4 @@ class Problem:
         return self._values | limits
 
 
-_ABSENT = {f"{name}.{member}": 0 for name in LOGIT_TENSORS for member in ("present", *VIEW_MEMBERS)}
+_ABSENT = {f"{name}.{member}": 0 for name in LOGIT_TENSORS + POSITION_VIEWS for member in ("present", *VIEW_MEMBERS)}

@@ -3,16 +3,25 @@
 from functools import cache
 
 import jinja2
-from cutlass_library import DataTypeNames, DataTypeTag
+from cutlass_library import DataType, DataTypeNames, DataTypeTag
 
 from softfuse.matmul.mainloop import emit_mainloop, math_instruction
 from softfuse.operations import Config, plan_of
+
+# Row kernels include no header that names int8_t and its kin.
+_PLAIN_INTEGERS = {
+    DataType.u8: "unsigned char",
+    DataType.s8: "signed char",
+    DataType.s16: "short",
+    DataType.s32: "int",
+    DataType.s64: "long long",
+}
 
 
 def describe(config: Config) -> str:
     spec = config.spec
     words = [spec.op, f"{DataTypeNames[spec.dtype]} -> {DataTypeNames[spec.out_dtype]}", *["log"] * spec.log]
-    words += ["in TF32"] * spec.tf32
+    words += ["in TF32"] * spec.tf32 + ["with a score_mod"] * bool(spec.score_mod)
     return f"{' '.join(words)}, {config.strategy}: {config.summary}"
 
 
@@ -31,6 +40,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters["cpp_type"] = DataTypeTag.__getitem__
+    environment.filters["element_type"] = (DataTypeTag | _PLAIN_INTEGERS).__getitem__
     environment.filters["camel"] = lambda name: name.title().replace("_", "")
     environment.filters["shape"] = lambda math: "x".join(map(str, math.instruction_shape))
     environment.filters["mma_types"] = lambda math: f"F32{DataTypeNames[math.element_a].upper() * 2}"

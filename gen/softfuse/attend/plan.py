@@ -30,7 +30,7 @@ def attention_plan(config: AttentionConfig) -> Plan:
         *[Condition("tiles == 1", f"at most {config.columns} keys")] * (config.stages == 1),
     ]
     fields = (
-        *common_fields("query", "key", "value", *["probs"] * config.spec.probs),
+        *common_fields(config.spec, "query", "key", "value", *["probs"] * config.spec.probs),
         *divisors("bands_per_batch"),
         *integers("k", "value_depth", "passes"),
     )

@@ -64,7 +64,7 @@ def direct_plan(config: DirectConfig) -> Plan:
         NO_ROW_ARGUMENTS: not config.per_row,
     }
     fields = (
-        *common_fields("a", "b"),
+        *common_fields(config.spec, "a", "b"),
         *divisors("tiles", "strips_per_batch"),
         *integers("k", "strips", "block_strips"),
     )

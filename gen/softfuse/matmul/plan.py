@@ -25,7 +25,7 @@ def tile_plan(config: TileConfig) -> Plan:
         "clusters": f"max(1, sms * {config.blocks_per_sm} // {config.cluster})",
     }
     fields = [
-        *common_fields("a", "b"),
+        *common_fields(config.spec, "a", "b"),
         *divisors("tiles", "bands_per_batch"),
         *integers("k", "k_stages", "bands", "b_read_once"),
     ]

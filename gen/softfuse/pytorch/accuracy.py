@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from softfuse.pytorch import reference
 from softfuse.pytorch.api import describe_call
+from softfuse.pytorch.interpret import modified
 from softfuse.pytorch.request import INPUTS, Request, Result
 
 
@@ -17,7 +19,7 @@ def check(result: Result, op: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
     Returns the worst error as a share of its bound.
     """
-    request, scale, bias_scale = describe_call(op, args, kwargs)
+    request = describe_call(op, args, kwargs)
     results = result if isinstance(result, tuple) else (result,)
     wanted = {"out": request.fresh_out("meta")} | request.results()
     kinds = [[(tensor.dtype, list(tensor.shape)) for tensor in tensors] for tensors in (wanted.values(), results)]
@@ -25,10 +27,10 @@ def check(result: Result, op: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         raise AssertionError(f"expected {kinds[0]}, got {kinds[1]}")
     got = dict(zip(wanted, results, strict=True))
 
-    logits = reference.logits(request, scale, bias_scale, torch.float64)
+    logits = reference.logits(request, torch.float64)
     expected, expected_lse = reference.normalize(request, logits)
     probabilities = expected.exp() if request.log else expected
-    error = _logit_error(request, scale, bias_scale).masked_fill(logits == -torch.inf, 0)
+    error = _logit_error(request).masked_fill(logits == -torch.inf, 0)
     row_error = (probabilities * error).sum(request.dim, keepdim=True)
     if "sink" in request.tensors:
         sink = request.tensors["sink"].double()
@@ -37,7 +39,7 @@ def check(result: Result, op: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
     shares = []
     if request.op == "attention":
-        shares.append(_check_mixed(got.pop("out"), expected, request, scale, bias_scale))
+        shares.append(_check_mixed(got.pop("out"), expected, request))
     if "lse" in got:
         lse, expected_lse = (t.masked_fill(t == torch.inf, torch.nan) for t in (got.pop("lse"), expected_lse))
         lse_bound = 2**-22 * expected_lse.abs() + row_error.reshape(lse.shape)
@@ -60,10 +62,10 @@ def _check_softmax(out: Tensor, expected: Tensor, logits: Tensor, error: Tensor,
     return _compare("result", out.masked_fill(spared, torch.nan), expected, bound)
 
 
-def _check_mixed(out: Tensor, probabilities: Tensor, request: Request, scale: float, bias_scale: float) -> float:
+def _check_mixed(out: Tensor, probabilities: Tensor, request: Request) -> float:
     """Attention's output, beside unfused PyTorch in the same dtype. Where that overflows, it sets no allowance."""
     expected = reference.mix(request, probabilities)
-    unfused_logits = reference.logits(request, scale, bias_scale, out.dtype)
+    unfused_logits = reference.logits(request, out.dtype)
     unfused = reference.mix(request, reference.normalize(request, unfused_logits)[0])
 
     def largest(tensor: Tensor) -> Tensor:
@@ -74,14 +76,19 @@ def _check_mixed(out: Tensor, probabilities: Tensor, request: Request, scale: fl
     return _compare("output", out, expected, bound.expand(out.shape))
 
 
-def _logit_error(request: Request, scale: float, bias_scale: float) -> Tensor:
+def _logit_error(request: Request) -> Tensor:
     inputs = INPUTS[request.op]
-    terms = (*inputs, "bias", "scale_tensor")
-    magnitudes = {name: tensor.abs() for name, tensor in request.tensors.items() if name in terms}
-    plain = replace(request, tensors=magnitudes, causal=False)
+    magnitudes = {name: t.abs() for name, t in request.tensors.items() if name in (*inputs, "scale_tensor")}
     k = 0 if request.op == "softmax" else magnitudes[inputs[0]].shape[-1]
     unit = 2**-23 * (4 + k / 16) + 2e-3 * request.tf32
-    return 2e-5 + unit * reference.logits(plain, abs(scale), abs(bias_scale), torch.float64)
+    error = unit * reference.scaled_scores(replace(request, tensors=magnitudes), torch.float64).abs()
+    if request.program:
+        scores = reference.scaled_scores(request, torch.float64)
+        result, pull_back = torch.func.vjp(partial(modified, request), scores)[:2]
+        error = error * pull_back(torch.ones_like(result))[0].abs().nan_to_num(0) + 2**-22 * result.abs()
+    if "bias" in request.tensors:
+        error = error + unit * (request.bias_scale * request.tensors["bias"].double()).abs()
+    return 2e-5 + error
 
 
 def _compare(what: str, got: Tensor, expected: Tensor, bound: Tensor) -> float:

@@ -19,6 +19,7 @@ from softfuse.pytorch import overlap, reference
 from softfuse.pytorch.call import GpuCall
 from softfuse.pytorch.lower import lower
 from softfuse.pytorch.request import INPUTS, Request, Result, allows_tf32, check, label
+from softfuse.pytorch.trace import trace
 
 _FLOAT32_MAX, _FLOAT32_LEAST = torch.finfo(torch.float32).max, 2.0**-149
 _MOST_CALLS = 4096
@@ -36,7 +37,7 @@ def matmul_softmax(
     lengths: Tensor | None = None,
     causal: bool | str = False,
     sink: Tensor | None = None,
-    score_mod: None = None,
+    score_mod: Callable[..., Any] | None = None,
     log: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
@@ -62,7 +63,7 @@ def softmax(
     lengths: Tensor | None = None,
     causal: bool | str = False,
     sink: Tensor | None = None,
-    score_mod: None = None,
+    score_mod: Callable[..., Any] | None = None,
     log: bool = False,
     return_lse: bool = False,
     out: Tensor | None = None,
@@ -88,7 +89,7 @@ def attention(
     lengths: Tensor | None = None,
     causal: bool | str = False,
     sink: Tensor | None = None,
-    score_mod: None = None,
+    score_mod: Callable[..., Any] | None = None,
     return_lse: bool = False,
     return_probs: bool = False,
     out: Tensor | None = None,
@@ -104,8 +105,8 @@ def attention(
 def _run(op: str, inputs: tuple[Any, ...], logit_arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Result:
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_run)(op, inputs, logit_arguments, options)  # type: ignore[no-any-return]
-    given, options, values = _gather(op, inputs, logit_arguments, options)
-    scale, bias_scale = values
+    given, options, scalars = _gather(op, inputs, logit_arguments, options)
+    values = scalars.copy()
     key = [op, options, type(options[0]), torch.is_grad_enabled(), forward_ad._current_level]
     try:
         for tensor in given:
@@ -118,15 +119,15 @@ def _run(op: str, inputs: tuple[Any, ...], logit_arguments: tuple[Any, ...], opt
         key.append(allows_tf32(op, given[0]))
         call = _calls.get(tuple(key))
     except (AttributeError, TypeError, RuntimeError) as error:
-        request = _checked(op, given, options)
+        request = _checked(op, given, options, scalars)
         if request.device.type == "cuda":
             raise TypeError(f"softfuse.{op} needs ordinary tensors that own their memory: {error}") from error
-        return reference.run(request, scale, bias_scale)
+        return reference.run(request)
 
     if call is None:
-        request = _checked(op, given, options)
+        request = _checked(op, given, options, scalars)
         if not _launches(request):
-            return reference.run(request, scale, bias_scale)
+            return reference.run(request)
         call = GpuCall(request)
         if len(_calls) >= _MOST_CALLS:
             _calls.clear()
@@ -138,10 +139,8 @@ def _run(op: str, inputs: tuple[Any, ...], logit_arguments: tuple[Any, ...], opt
 def _gather(
     op: str, inputs: tuple[Any, ...], logit_arguments: tuple[Any, ...], options: tuple[Any, ...]
 ) -> tuple[tuple[Any, ...], tuple[Any, ...], list[float]]:
-    """Sorts the arguments into tensors, options and the two scalars."""
+    """Sorts the arguments into tensors, options and scalars."""
     scale, bias, bias_scale, mask, lengths, sink, score_mod, out = logit_arguments
-    if score_mod is not None:
-        raise ValueError(f"score_mod={score_mod!r} is not supported yet. Pass an additive term as bias")
     scale_tensor = None
     if scale is None and op == "attention":
         # Whatever is wrong with a `q` that has no depth is reported with the other checks.
@@ -154,7 +153,12 @@ def _gather(
         bias = bias if bias_scale else None
     if torch._C._is_any_autocast_enabled():
         inputs, options = _autocast(op, inputs, options, out)
-    return (*inputs, bias, mask, lengths, sink, scale_tensor, out), options, [scale, bias_scale]
+    scalars, form = [scale, bias_scale], None
+    if score_mod is not None:
+        traced = trace(score_mod)
+        inputs, form = inputs + traced.captures, traced.form
+        scalars += traced.numbers
+    return (*inputs, bias, mask, lengths, sink, scale_tensor, out), (*options, form), scalars
 
 
 def _number(name: str, value: Any) -> float:
@@ -178,8 +182,8 @@ def _autocast(
     return tuple(t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in inputs), options
 
 
-def _checked(op: str, given: tuple[Any, ...], options: tuple[Any, ...]) -> Request:
-    request = check(op, given, options)
+def _checked(op: str, given: tuple[Any, ...], options: tuple[Any, ...], scalars: list[float]) -> Request:
+    request = check(op, given, options, scalars)
     if "out" in request.tensors:
         overlap.check_out(request.tensors)
     if request.device.type == "cuda" or "out" in request.tensors:
@@ -188,7 +192,7 @@ def _checked(op: str, given: tuple[Any, ...], options: tuple[Any, ...]) -> Reque
             if dual or (tensor.requires_grad and torch.is_grad_enabled()):
                 raise ValueError(
                     f"{label(name)} requires a gradient, which softfuse.{op} cannot yet give on a GPU or with out=. "
-                    f"Call it under torch.no_grad(), or pass {label(name)}.detach()"
+                    "Call it under torch.no_grad(), or detach the tensor"
                 )
     return request
 
@@ -197,8 +201,8 @@ def _launches(request: Request) -> bool:
     return request.device.type == "cuda" and not request.empty
 
 
-def describe_call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Request, float, float]:
-    """The request that op(*args, **kwargs) makes, with its scale and bias_scale."""
+def describe_call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+    """The request that op(*args, **kwargs) makes."""
     functions: dict[str, Callable[..., Result]] = {f.__name__: f for f in (matmul_softmax, softmax, attention)}
     name = next((name for name, function in functions.items() if op is function or op == name), None)
     if name is None:
@@ -212,8 +216,7 @@ def describe_call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
     logit_arguments = pick("scale", "bias", "bias_scale", "mask", "lengths", "sink", "score_mod", "out")
     selector = {"matmul_softmax": "strategy", "softmax": "dim", "attention": "return_probs"}[name]
     options = pick(selector, "causal", "log", "return_lse", "out_dtype")
-    given, options, (scale, bias_scale) = _gather(name, pick(*INPUTS[name]), logit_arguments, options)
-    return check(name, given, options), scale, bias_scale
+    return check(name, *_gather(name, pick(*INPUTS[name]), logit_arguments, options))
 
 
 @dataclass(frozen=True)
@@ -239,7 +242,7 @@ class Explanation:
 
 def explain(op: Callable[..., Result] | str, *args: Any, **kwargs: Any) -> Explanation:
     """The kernel that op(*args, **kwargs) would run, and why. Meta tensors stand for ones on an H100."""
-    request, _, _ = describe_call(op, args, kwargs)
+    request = describe_call(op, args, kwargs)
     if request.device.type not in ("cuda", "meta"):
         return Explanation("pytorch", f"tensors on {request.device} run the plain PyTorch definition")
     if request.empty:

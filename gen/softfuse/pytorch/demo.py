@@ -30,9 +30,7 @@ def run_demo() -> None:
     seconds = time.perf_counter() - start
     print(f"Generated {lines} lines of CUDA, and had their {len(cubin) // 1024} KB cubin in {seconds:.1f} s.")
     if not runs:
-        print(
-            "PyTorch sees no Ampere or newer GPU here, so nothing was run. `softfuse info` says what is missing."
-        )
+        print("PyTorch sees no Ampere or newer GPU here, so nothing was run. `softfuse info` says what is missing.")
         return
 
     out = matmul_softmax(q, k.mT, scale=SCALE)

@@ -1,26 +1,18 @@
 """Turns a checked request into the generator's problems."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from cutlass_library import DataType
 from torch import Tensor
 
 from softfuse.expr import round_up
 from softfuse.layout import Piece, Strided, fit
 from softfuse.operations import reads_in_place
-from softfuse.problem import CAUSAL_CODES, Device, Spec, width
+from softfuse.problem import CAUSAL_CODES, POSITION_VIEWS, Device, Spec, width
+from softfuse.program import capture_values
+from softfuse.pytorch.dtypes import DATA_TYPES
+from softfuse.pytorch.interpret import positions
 from softfuse.pytorch.request import INPUTS, Request
-
-_DATA_TYPES = {
-    torch.float16: DataType.f16,
-    torch.bfloat16: DataType.bf16,
-    torch.float32: DataType.f32,
-    torch.float64: DataType.f64,
-    torch.int32: DataType.s32,
-    torch.int64: DataType.s64,
-    torch.bool: DataType.u8,
-}
 
 
 @dataclass(frozen=True)
@@ -68,6 +60,16 @@ def _aligned_like(name: str, operand: Tensor, device: torch.device) -> Tensor:
 
 def _pieces(request: Request, tensors: dict[str, Tensor]) -> list[Piece]:
     tensors = tensors | request.results()
+    captures: dict[str, int] = {}
+    if program := request.program:
+        for name in program.capture_names:
+            tensor = tensors.pop(name)
+            if tensor.numel() == 0:
+                raise ValueError(f"score_mod reads an empty tensor of shape {list(tensor.shape)}")
+            strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
+            captures |= capture_values(name, tuple(tensor.shape), strides)
+        counts = positions(request.shape, "meta")
+        tensors |= {f"{name}_index": counts[name].to(torch.uint8) for name in program.positions}
     if "lse" in tensors:
         tensors["lse"] = tensors["lse"].unsqueeze(request.dim)
     if "b" in tensors:
@@ -85,14 +87,15 @@ def _pieces(request: Request, tensors: dict[str, Tensor]) -> list[Piece]:
         size = tensor.element_size()
         strides = [0] * (len(shape) - tensor.dim())
         strides += [size * stride * (count > 1) for count, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-        if width(name, shape[dim], k, value_depth) == 1:
+        if width(name, shape[dim], k, value_depth) == 1 and name not in POSITION_VIEWS:
             strides[dim] = size  # a single column is contiguous
-        return Strided(_DATA_TYPES[tensor.dtype], tuple(strides[axis] for axis in order), tensor.data_ptr())
+        return Strided(DATA_TYPES[tensor.dtype], tuple(strides[axis] for axis in order), tensor.data_ptr())
 
     views = {name: strided(name, tensor) for name, tensor in tensors.items()}
-    dtypes = _DATA_TYPES[first.dtype], views["out"].dtype, views["bias"].dtype if "bias" in views else None
-    spec = Spec(request.op, *dtypes, "mask" in views, request.log, request.return_probs, request.tf32)
-    return fit(spec, tuple(shape[axis] for axis in order), k, CAUSAL_CODES[request.causal], views, value_depth)
+    dtypes = DATA_TYPES[first.dtype], views["out"].dtype, views["bias"].dtype if "bias" in views else None
+    spec = Spec(request.op, *dtypes, "mask" in views, request.log, request.return_probs, request.tf32, request.program)
+    pieces = fit(spec, tuple(shape[axis] for axis in order), k, CAUSAL_CODES[request.causal], views, value_depth)
+    return [replace(piece, problem=replace(piece.problem, captures=captures)) for piece in pieces]
 
 
 def _split_heads(

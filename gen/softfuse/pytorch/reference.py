@@ -3,15 +3,20 @@
 import torch
 from torch import Tensor
 
+from softfuse.pytorch.interpret import modified
 from softfuse.pytorch.request import Request, Result
 
 
-def logits(request: Request, scale: float, bias_scale: float, dtype: torch.dtype) -> Tensor:
-    """With -inf at hidden positions."""
+def scaled_scores(request: Request, dtype: torch.dtype) -> Tensor:
     tensors = request.tensors
-    result = _scores(request, dtype) * (tensors["scale_tensor"].to(dtype) if "scale_tensor" in tensors else scale)
-    if "bias" in tensors:
-        result = result + bias_scale * tensors["bias"].to(dtype)
+    return _scores(request, dtype) * (tensors["scale_tensor"].to(dtype) if "scale_tensor" in tensors else request.scale)
+
+
+def logits(request: Request, dtype: torch.dtype) -> Tensor:
+    """With -inf at hidden positions."""
+    result = modified(request, scaled_scores(request, dtype))
+    if "bias" in request.tensors:
+        result = result + request.bias_scale * request.tensors["bias"].to(dtype)
     shown = visible(request)
     return result if shown is None else result.where(shown, -torch.inf)
 
@@ -66,9 +71,9 @@ def normalize(request: Request, logits: Tensor) -> tuple[Tensor, Tensor]:
     return result.reshape(request.shape), lse.reshape(request.lse_shape)
 
 
-def run(request: Request, scale: float, bias_scale: float) -> Result:
+def run(request: Request) -> Result:
     with torch.autocast("cpu", enabled=False):
-        probabilities, lse = normalize(request, logits(request, scale, bias_scale, torch.float32))
+        probabilities, lse = normalize(request, logits(request, torch.float32))
         result = mix(request, probabilities) if request.op == "attention" else probabilities
     out = request.tensors["out"] if "out" in request.tensors else request.fresh_out(request.device)
     extras = [lse] * request.return_lse + ([probabilities.to(request.out_dtype)] if request.return_probs else [])

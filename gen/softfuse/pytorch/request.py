@@ -9,6 +9,8 @@ from torch import Tensor
 from softfuse.attend.choose import DEPTHS
 from softfuse.matmul.choose import STRATEGIES
 from softfuse.problem import CAUSAL_CODES, SIZE_LIMIT
+from softfuse.program import Program
+from softfuse.pytorch.trace import Form
 
 Result = Tensor | tuple[Tensor, ...]
 
@@ -31,7 +33,11 @@ class Request:
     return_lse: bool
     out_dtype: torch.dtype
     device: torch.device
-    return_probs: bool = False
+    return_probs: bool
+    program: Program | None
+    scale: float
+    bias_scale: float
+    numbers: tuple[float, ...]  # the program's
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -70,13 +76,20 @@ def allows_tf32(op: str, first: Tensor) -> bool:
 
 def label(name: str) -> str:
     """A tensor's name in the public calls."""
+    if name.startswith("capture"):
+        return "a tensor that score_mod reads"
     return {"scale_tensor": "scale", "query": "q", "key": "k", "value": "v"}.get(name, name)
 
 
-def check(op: str, given: tuple[Any, ...], options: tuple[Any, ...]) -> Request:
-    """`given` is the operation's inputs, then the OPTIONAL tensors."""
-    selector, causal, log, return_lse, out_dtype = options
-    named = zip((*INPUTS[op], *OPTIONAL), given, strict=True)
+def tensor_names(op: str, program: Program | None) -> tuple[str, ...]:
+    return (*INPUTS[op], *(program.capture_names if program else ()), *OPTIONAL)
+
+
+def check(op: str, given: tuple[Any, ...], options: tuple[Any, ...], scalars: list[float]) -> Request:
+    """`given` goes with `tensor_names`. `scalars` is scale, bias_scale and the score_mod's numbers."""
+    selector, causal, log, return_lse, out_dtype, form = options
+    program = form.program if form else None
+    named = zip(tensor_names(op, program), given, strict=True)
     tensors = {name: value for name, value in named if value is not None or name in INPUTS[op]}
     first = _check_tensors(tensors)
     return_probs = op == "attention" and selector
@@ -88,7 +101,7 @@ def check(op: str, given: tuple[Any, ...], options: tuple[Any, ...]) -> Request:
 
     if op == "softmax":
         shape, strategy = tuple(first.shape), "auto"
-        dim = _check_dim(selector, shape, causal, tensors)
+        dim = _check_dim(selector, shape, {"causal": causal, "score_mod": form}, tensors)
     elif op == "attention":
         shape, strategy, dim = _attention_shape(first, tensors["key"], tensors["value"]), "auto", 3
     else:
@@ -104,10 +117,26 @@ def check(op: str, given: tuple[Any, ...], options: tuple[Any, ...]) -> Request:
             "To end the diagonal at each length, as with a KV cache, use causal='cache_end'"
         )
 
+    if form:
+        _check_score_mod(form, shape)
+
     out_dtype = _check_dtypes(tensors, first.dtype, first.dtype if op == "attention" else out_dtype)
-    flags = bool(log), bool(return_lse)
     request = Request(
-        op, _line_up(tensors, shape), shape, dim, strategy, causal, *flags, out_dtype, first.device, bool(return_probs)
+        op=op,
+        tensors=_line_up(tensors, shape),
+        shape=shape,
+        dim=dim,
+        strategy=strategy,
+        causal=causal,
+        log=bool(log),
+        return_lse=bool(return_lse),
+        out_dtype=out_dtype,
+        device=first.device,
+        return_probs=bool(return_probs),
+        program=program,
+        scale=scalars[0],
+        bias_scale=scalars[1],
+        numbers=tuple(scalars[2:]),
     )
     if "out" in tensors and tensors["out"].shape != request.out_shape:
         shapes = list(tensors["out"].shape), list(request.out_shape)
@@ -134,16 +163,30 @@ def _check_tensors(tensors: dict[str, Any]) -> Tensor:
     return first  # type: ignore[no-any-return]
 
 
-def _check_dim(dim: Any, shape: tuple[int, ...], causal: Any, tensors: dict[str, Tensor]) -> int:
+def _check_dim(dim: Any, shape: tuple[int, ...], options: dict[str, Any], tensors: dict[str, Tensor]) -> int:
     rank = max(1, len(shape))
     if not isinstance(dim, int) or isinstance(dim, bool):
         raise TypeError(f"dim must be an int, not {dim!r}")
     if not -rank <= dim < rank:
         raise ValueError(f"dim={dim} is out of range for x of shape {list(shape)}. Use {-rank} to {rank - 1}")
-    for name in ("lengths", "sink", "causal"):
-        if dim % rank != rank - 1 and (causal if name == "causal" else name in tensors):
+    for name in ("lengths", "sink", *options):
+        if dim % rank != rank - 1 and (options.get(name) or name in tensors):
             raise ValueError(f"{name} needs dim=-1, not dim={dim}")
     return dim % rank
+
+
+def _check_score_mod(form: Form, shape: tuple[int, ...]) -> None:
+    if "batch" in form.program.positions and len(shape) == 3:
+        raise ValueError(
+            f"score_mod reads batch, but the first axis of logits of shape {list(shape)} counts as head. "
+            "Read head, or give the inputs an axis of heads with unsqueeze(1)"
+        )
+    m, n = (1, 1, *shape)[-2:]
+    if form.needs_square and m != n:
+        raise ValueError(
+            f"{form.needs_square} needs a row_offset when M={m} and N={n} differ. "
+            f"Pass row_offset={n - m} if the rows come last, as with a KV cache, or 0 if they come first"
+        )
 
 
 def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
@@ -190,7 +233,7 @@ def _check_dtypes(tensors: dict[str, Tensor], dtype: torch.dtype, out_dtype: Any
         "out": FLOATS if out_dtype is None else (out_dtype,),
     }
     for name, tensor in tensors.items():
-        if tensor.dtype not in (dtypes := allowed.get(name, FLOATS)):
+        if not name.startswith("capture") and tensor.dtype not in (dtypes := allowed.get(name, FLOATS)):
             raise TypeError(f"{label(name)} has dtype {tensor.dtype}, but must be {_either(dtypes)}")
     return tensors["out"].dtype if "out" in tensors else out_dtype or dtype
 

@@ -66,7 +66,7 @@ def row_plan(config: RowConfig) -> Plan:
         conditions.append(NO_ROW_ARGUMENTS)
     conditions.append(Condition(f"{launches[0].shared_bytes} <= shared_bytes", "a row to fit shared memory"))
     fields = [
-        *common_fields("x"),
+        *common_fields(config.spec, "x"),
         *divisors("batch_rows", "lanes", "block_rows", "warp_lanes", "parts", "row_length"),
         *integers("rows", "peers", *extra),
     ]

@@ -1,6 +1,7 @@
 // What the logit arguments mean, for one element or one row. Every kernel applies them from here.
 #pragma once
 
+#include "score_mod.cuh"
 #include "stats.cuh"
 #include "view.cuh"
 
@@ -16,6 +17,17 @@ SOFTFUSE_DEVICE float read_scale(const P& p) {
 
 // __fmul_rn keeps the product out of a later fma, where max - max would not be 0.
 SOFTFUSE_DEVICE float scaled(float x, float scale) { return __fmul_rn(x, scale); }
+
+// What a score_mod knows about a row. See POSITION_VIEWS in problem.py.
+struct Position {
+  int batch, head, row;
+
+  template <class P>
+  SOFTFUSE_DEVICE Position(const P& p, const Batch& place, int own_row) {
+    const auto index = [&](const View& view) { return int(reinterpret_cast<long long>(view.at(place, own_row))); };
+    batch = index(p.batch_index), head = index(p.head_index), row = index(p.row_index);
+  }
+};
 
 template <class P>
 SOFTFUSE_DEVICE float add_bias(const P& p, float score, float bias) {

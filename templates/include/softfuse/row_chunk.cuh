@@ -51,6 +51,12 @@ struct RowChunk {
     x.read(reach, [&](int e, Pair<typename P::In> pair) {
       both(e, Number<typename P::In>::unpack(pair), [&](float, float score) { return scaled(score, scale); });
     });
+    if constexpr (P::kModified) {
+      const Position position(p, place.batch, place.row);
+      SOFTFUSE_UNROLL
+      for (int e = 0; e < kVectors * kWidth; ++e)
+        value[e] = p.score_mod(value[e], position, first + e / kWidth * reach.step + e % kWidth);
+    }
     if constexpr (P::kBiased)
       place.template line<typename P::Bias, Fit::kAny>(p.bias, first).read(reach, [&](int e, auto pair) {
         both(e, Number<typename P::Bias>::unpack(pair),

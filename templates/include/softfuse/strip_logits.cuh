@@ -1,4 +1,4 @@
-// Turns a warp's strip of products into logits: scale, bias, then the masks.
+// Turns a warp's strip of products into logits: scale, score_mod, bias, then the masks.
 #pragma once
 
 #include "logits.cuh"
@@ -62,9 +62,15 @@ struct StripLogits {
 
   SOFTFUSE_DEVICE void apply(Corner strip, FragmentOf<P>& x) {
     // The scale can stay pending if it keeps the order of the values and cannot overflow them.
-    const bool pending = !P::kBiased && scale > 0x1p-30f && scale < 0x1p30f;
+    const bool pending = !P::kBiased && !P::kModified && scale > 0x1p-30f && scale < 0x1p30f;
     x.unit = pending ? scale : 1.f;
-    if (P::kBiased || rarely(!pending)) x.each([&](float& value, int, int) { value = scaled(value, scale); });
+    if (P::kBiased || P::kModified || rarely(!pending)) x.each([&](float& value, int, int) { value = scaled(value, scale); });
+    if constexpr (P::kModified) {
+      const Batch batch(p, strip.batch);
+      const Position rows[2] = {{p, batch, strip.row + row_in_strip(0)}, {p, batch, strip.row + row_in_strip(1)}};
+      const int first = strip.column + first_own_column();
+      x.each([&](float& value, int r, int column) { value = p.score_mod(value, rows[r], first + column); });
+    }
     if constexpr (P::kBiased)
       bias.read(strip, [&](int i, Pair<Bias> pair) {
         const float2 terms = Number<Bias>::unpack(pair);
