@@ -1,11 +1,12 @@
 """Choosing, planning, rendering and compiling. None of it needs a GPU."""
 
+import json
 import random
 import re
 import runpy
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -137,7 +138,7 @@ def test_any_problem_gets_a_plan_that_fits(seed):
             problem = lowered.pieces[0].problem
             plan = plan_of(choose(problem, device)[0])
             values = plan.resolve(problem.values(device))
-            assert not plan.unmet(values) and Plan.from_json(plan.to_json()) == plan
+            assert not plan.unmet(values) and Plan.from_data(json.loads(json.dumps(asdict(plan)))) == plan
             for launch in plan.launches:
                 threads, blocks = evaluate(launch.threads, values), evaluate(launch.blocks, values)
                 assert 0 < blocks < 2**31 and 0 < threads <= 1024 and threads % 32 == 0

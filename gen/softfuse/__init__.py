@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from softfuse import mods
     from softfuse.pytorch.api import attention, explain, matmul_softmax, softmax
     from softfuse.pytorch.trace import trace
+    from softfuse.ship.emit import emit
 
-__all__ = ["STRATEGIES", "attention", "explain", "matmul_softmax", "mods", "softmax", "trace"]
+__version__ = "0.1.0.dev0"
+__all__ = ["STRATEGIES", "attention", "emit", "explain", "matmul_softmax", "mods", "softmax", "trace"]
 
 
 def __getattr__(name: str) -> Any:
@@ -22,7 +24,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'softfuse' has no attribute {name!r}")
     if name == "mods":
         return import_module("softfuse.mods")
-    globals()[name] = getattr(import_module("softfuse.pytorch.api"), name)
+    globals()[name] = getattr(import_module("softfuse.ship.emit" if name == "emit" else "softfuse.pytorch.api"), name)
     return globals()[name]
 
 

@@ -7,6 +7,7 @@ is published by rename, and one that fails its checksum is compiled again.
 import hashlib
 import logging
 import os
+import re
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,8 +15,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from softfuse import compiler
-from softfuse.operations import Config
-from softfuse.render import describe, render
+from softfuse.kernel import MissingKernel, may_compile
+from softfuse.operations import Config, describe
+from softfuse.render import render
 
 log = logging.getLogger("softfuse")
 
@@ -30,16 +32,23 @@ def entries() -> list[Path]:
     return sorted(directory().glob("*.kernel"))
 
 
+def clear() -> None:
+    """Removes only what the cache itself writes."""
+    for path in directory().glob("*"):
+        if re.fullmatch(r"[0-9a-f]{64}\.(kernel|lock|draft)", path.name):
+            path.unlink(missing_ok=True)
+
+
 def cubin(config: Config, architecture: str) -> bytes:
     """The config's compiled kernel, from the cache if it is there."""
     source = render(config)
     entry = directory() / f"{compiler.fingerprint(source, architecture)}.kernel"
     if cached := _read(entry):
         return cached
-    if os.environ.get("SOFTFUSE_JIT") == "0":
-        raise compiler.CompileError(
-            f"SOFTFUSE_JIT=0 forbids compiling, and {directory()} lacks this {architecture} kernel: "
-            f"{describe(config)}. Make the call once without SOFTFUSE_JIT=0 to put it there"
+    if not may_compile():
+        raise MissingKernel(
+            f"SOFTFUSE_JIT=0 forbids compiling, and neither a bundle nor {directory()} has this {architecture} kernel: "
+            f"{describe(config)}."
         )
     with ExitStack() as stack:
         try:

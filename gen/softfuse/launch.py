@@ -10,10 +10,10 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from softfuse import cache as kernel_cache
 from softfuse.driver import Gpu, checked
 from softfuse.expr import Values, evaluate, round_up
-from softfuse.operations import Config, choose, plan_of
+from softfuse.kernel import Kernel
+from softfuse.lookup import find
 from softfuse.plan import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Launch, TensorMap
 from softfuse.problem import Device, Problem
 
@@ -22,16 +22,15 @@ _SWIZZLES = {16: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 
 
 @cache
-def _functions(gpu: Gpu, config: Config) -> list[Any]:
-    cubin = kernel_cache.cubin(config, gpu.device.architecture)
-    return gpu.load(cubin, [launch.entry for launch in plan_of(config).launches])
+def _functions(gpu: Gpu, kernel: Kernel) -> list[Any]:
+    return gpu.load(kernel.cubin, [launch.entry for launch in kernel.plan.launches])
 
 
 class Launcher:
     """A loaded kernel with its arguments packed. A call passes the values named in `variables`."""
 
-    def __init__(self, gpu: Gpu, config: Config, values: Values, variables: Sequence[str]) -> None:
-        plan = plan_of(config)
+    def __init__(self, gpu: Gpu, kernel: Kernel, values: Values, variables: Sequence[str]) -> None:
+        plan = kernel.plan
         self._gpu, self._context, self._lock = gpu, int(gpu.context), threading.Lock()
         self._values = plan.resolve(dict.fromkeys(variables, 0) | dict(values))
         self.workspace_bytes = evaluate(plan.workspace_bytes, self._values)
@@ -55,7 +54,7 @@ class Launcher:
 
         self._launches = [
             (_launch_config(launch, self._values, gpu.device), function)
-            for launch, function in zip(plan.launches, _functions(gpu, config), strict=True)
+            for launch, function in zip(plan.launches, _functions(gpu, kernel), strict=True)
         ]
         self._last = plan.launches[-1]
         self._current: list[float | None] = [None] * len(variables)
@@ -105,10 +104,10 @@ class Launcher:
 
 
 def bind(gpu: Gpu, problem: Problem, strategy: str, variables: Sequence[str]) -> Launcher:
-    """Chooses, compiles and loads a kernel for the problem."""
+    """Finds and loads a kernel for the problem."""
     device: Device | None = gpu.device
     while device:
-        launcher = Launcher(gpu, choose(problem, device, strategy)[0], problem.values(device), variables)
+        launcher = Launcher(gpu, find(problem, device, strategy), problem.values(device), variables)
         device = launcher.tighter_limits(device)
     return launcher
 

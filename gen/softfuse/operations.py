@@ -1,5 +1,7 @@
 """Where the operations meet the shared machinery: each has its own kind of config, rules and plan."""
 
+from cutlass_library import DataTypeNames
+
 from softfuse.attend import choose as attention_rules
 from softfuse.attend.config import AttentionConfig
 from softfuse.attend.plan import attention_plan
@@ -39,6 +41,13 @@ def reads_in_place(operand: str, problem: Problem, device: Device, strategy: str
         readable = operand_condition(operand, True, size_of(problem.spec.dtype))
         return bool(evaluate(readable.test, problem.values(device)))
     return matmul_rules.reads_in_place(operand, problem, device, strategy)
+
+
+def describe(config: Config) -> str:
+    spec = config.spec
+    words = [spec.op, f"{DataTypeNames[spec.dtype]} -> {DataTypeNames[spec.out_dtype]}", *["log"] * spec.log]
+    words += ["in TF32"] * spec.tf32 + ["with a score_mod"] * bool(spec.score_mod)
+    return f"{' '.join(words)}, {config.strategy}: {config.summary}"
 
 
 def plan_of(config: Config) -> Plan:

@@ -1,9 +1,8 @@
 """A Plan says how to launch a kernel, as plain data: integer expressions of a Problem's values."""
 
-import json
 import struct
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -102,18 +101,18 @@ class Plan:
         offset, last, _ = self.slots[-1]
         return round_up(offset + last.size, TENSOR_MAP_ALIGNMENT if self.maps else 8)
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=1)
-
     @classmethod
-    def from_json(cls, text: str) -> Self:
-        data = json.loads(text, object_hook=lambda record: {key: _frozen(value) for key, value in record.items()})
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        """Undoes dataclasses.asdict and a trip through JSON."""
+        members = _frozen(data)
         for key, kind in {"conditions": Condition, "fields": Field, "launches": Launch, "maps": TensorMap}.items():
-            data[key] = tuple(kind(**record) for record in data[key])
-        return cls(**data)
+            members[key] = tuple(kind(**record) for record in members[key])
+        return cls(**members)
 
 
 def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _frozen(each) for key, each in value.items()}
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 

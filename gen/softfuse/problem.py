@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, Self
 
 from cutlass_library import DataType, DataTypeSize
 
@@ -15,6 +16,7 @@ STATS_BYTES = 8  # a (max, sum)
 CAUSAL_CODES = {False: 0, True: 1, "top_left": 1, "bottom_right": 2, "cache_end": 3}
 VIEW_TYPES = (DataType.f16, DataType.bf16, DataType.f32, DataType.f64, DataType.s32, DataType.s64, DataType.u8)
 
+INPUTS = {"matmul_softmax": ("a", "b"), "softmax": ("x",), "attention": ("query", "key", "value")}
 # The tensors that every operation may have, after its own inputs.
 LOGIT_TENSORS = ("bias", "mask", "lengths", "sink", "scale_tensor", "out", "lse")
 # A score_mod's positions travel as views without memory, whose addresses are the indices. So axes merge as usual.
@@ -48,6 +50,17 @@ class Spec:
     probs: bool = False  # attention also writes its probabilities
     tf32: bool = False  # float32 operands may be rounded to TF32
     score_mod: Program | None = None
+
+    def to_data(self) -> dict[str, Any]:
+        dtypes = {key: value.name for key, value in vars(self).items() if isinstance(value, DataType)}
+        return vars(self) | dtypes | {"score_mod": self.score_mod and self.score_mod.to_data()}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        dtypes: dict[str, Any] = {
+            key: DataType[value] for key, value in data.items() if key.endswith("dtype") and value
+        }
+        return cls(**data | dtypes | {"score_mod": data["score_mod"] and Program.from_data(data["score_mod"])})
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -111,6 +124,7 @@ DEVICES = {
         Device("GeForce RTX 5090", capability=120, sms=170, shared_bytes=99 * 1024, largest_cluster=8),
     )
 }
+ARCHITECTURES = DEVICES | {"compute_80": DEVICES["sm_86"].as_ampere()}
 
 
 @dataclass(frozen=True)

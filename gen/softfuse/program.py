@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from cutlass_library import DataType
 
@@ -12,6 +12,14 @@ CAPTURE_AXES = 4
 
 # In order of promotion.
 TYPES = BOOL, INT, LONG, FLOAT = "bool", "int", "long long", "float"
+
+FLOAT_FUNCTIONS = ("tanh", "exp", "exp2", "log", "log2", "sqrt", "sigmoid", "floor")
+UNARY = ("cast", "half", "bfloat16", "neg", "abs", "logical_not", "bitwise_not", *FLOAT_FUNCTIONS)
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
+BINARY = ("add", "sub", "mul", "div", "pow", "minimum", "maximum", "floor_divide", "remainder", *COMPARISONS, *BITWISE)
+CAPTURE_TYPES = {name: DataType[name] for name in ("f16", "bf16", "f32", "f64", "u8", "s8", "s16", "s32", "s64")}
+MOST_STEPS, MOST_CAPTURES = 256, 16
 
 
 class Step(NamedTuple):
@@ -25,6 +33,14 @@ class Step(NamedTuple):
     operands: tuple[int, ...] = ()
     slot: int = 0
 
+    def is_valid(self, place: int, captures: int) -> bool:
+        counts = {0: (*ARGUMENTS, "number"), 1: UNARY, 2: BINARY, 3: ("where",)}.get(len(self.operands), ())
+        reads = self.op == "read" and len(self.operands) <= CAPTURE_AXES and self.slot < captures
+        numbers = all(type(number) is int and number >= 0 for number in (self.slot, *self.operands))
+        return (
+            (reads or self.op in counts) and self.type in TYPES and numbers and max(self.operands, default=-1) < place
+        )
+
 
 @dataclass(frozen=True)
 class Program:
@@ -32,6 +48,23 @@ class Program:
 
     steps: tuple[Step, ...]
     captures: tuple[DataType, ...]
+
+    def to_data(self) -> dict[str, Any]:
+        steps = [[step.op, step.type, list(step.operands), step.slot] for step in self.steps]
+        return {"steps": steps, "captures": [dtype.name for dtype in self.captures]}
+
+    @classmethod
+    def from_data(cls, data: Any) -> Self:
+        """Checks every word, since they go into generated source."""
+        try:
+            steps = tuple(Step(op, kind, tuple(operands), slot) for op, kind, operands, slot in data["steps"])
+            captures = tuple(CAPTURE_TYPES[name] for name in data["captures"])
+            valid = all(step.is_valid(place, len(captures)) for place, step in enumerate(steps))
+            if valid and steps[-1].type == FLOAT and len(steps) <= MOST_STEPS + 1 and len(captures) <= MOST_CAPTURES:
+                return cls(steps, captures)
+        except (TypeError, ValueError, LookupError):
+            pass
+        raise ValueError("score_mod must be a traced function, exactly as SOFTFUSE_RECORD writes it")
 
     @cached_property
     def capture_names(self) -> tuple[str, ...]:

@@ -25,7 +25,7 @@ def choose(problem: Problem, device: Device) -> tuple[AttentionConfig, str]:
     accesses["out"] = out if portable or out == Access.BOXES else Access.STRIDED
     base = AttentionConfig(spec, depth, columns=0, warps=0, stages=0, portable=portable, **accesses)
 
-    widths = (*_COLUMNS, *(wide for wide in _ONE_STEP_COLUMNS if wide >= problem.n))
+    widths = (*_COLUMNS, *(wide for wide in _ONE_STEP_COLUMNS if wide >= problem.n and size == 2))
     shapes = product((16, *widths), (1, 2, 4, 8)) if portable else product(widths, (4, 8, 12))
     candidates = [replace(base, columns=c, warps=w, stages=1 if problem.n <= c else 2) for c, w in shapes]
     # The narrowest tiles stay, even if they spill, so that every depth has a kernel.

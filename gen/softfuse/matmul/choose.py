@@ -155,7 +155,9 @@ def _widths(base: TileConfig, values: Values) -> list[int]:
     n = values["n"]
     if base.strategy == "resident":
         step = 8 if base.b_k_major else 16  # boxes along N need 32 bytes
-        return [round_up(columns, step) for columns in RESIDENT_COLUMNS if columns >= n][:1]
+        # They are 64 wide where they can be, and an instruction must not end inside one.
+        widths = (columns for columns in RESIDENT_COLUMNS if base.b_k_major or columns != 320)
+        return [round_up(columns, step) for columns in widths if columns >= n][:1]
     if base.strategy == "resweep":
         return [256, 128, 64]
     bands = values["batch"] * ceil_div(values["m"], base.band_rows)

@@ -81,6 +81,7 @@ class TileConfig:
     def most_padding(self) -> int:
         """How many of a tile's columns a row of its buffer may lack. A dense tile is the narrowest that serves."""
         narrower = max((c for c in RESIDENT_COLUMNS if round_up(c, 16) < self.columns), default=0)
+        narrower = narrower if self.b_k_major else min(narrower, 256)
         return self.columns - narrower if self.out == Access.DENSE else 0
 
     @cached_property

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse.problem import INPUTS
 from softfuse.pytorch import reference
 from softfuse.pytorch.api import describe_call
 from softfuse.pytorch.interpret import modified
-from softfuse.pytorch.request import INPUTS, Request, Result
+from softfuse.pytorch.request import Request, Result
 
 
 def check(result: Result, op: Callable[..., Any], *args: Any, **kwargs: Any) -> float:

@@ -3,7 +3,8 @@
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -13,12 +14,13 @@ from torch.autograd import forward_ad
 
 from softfuse import driver
 from softfuse.expr import evaluate
+from softfuse.kernel import MissingKernel
 from softfuse.operations import Config, choose, plan_of
-from softfuse.problem import HOPPER
+from softfuse.problem import HOPPER, INPUTS
 from softfuse.pytorch import overlap, reference
 from softfuse.pytorch.call import GpuCall
 from softfuse.pytorch.lower import lower
-from softfuse.pytorch.request import INPUTS, Request, Result, allows_tf32, check, label
+from softfuse.pytorch.request import Request, Result, allows_tf32, check, label
 from softfuse.pytorch.trace import trace
 
 _FLOAT32_MAX, _FLOAT32_LEAST = torch.finfo(torch.float32).max, 2.0**-149
@@ -128,12 +130,23 @@ def _run(op: str, inputs: tuple[Any, ...], logit_arguments: tuple[Any, ...], opt
         request = _checked(op, given, options, scalars)
         if not _launches(request):
             return reference.run(request)
-        call = GpuCall(request)
+        call = _prepare(request)
         if len(_calls) >= _MOST_CALLS:
             _calls.clear()
         if forward_ad._current_level < 0:  # a tangent does not show in the key
             _calls[tuple(key)] = call
     return call(given, values)
+
+
+def _prepare(request: Request) -> GpuCall:
+    try:
+        return GpuCall(request)
+    except MissingKernel:
+        # `auto` may have left unaligned operands uncopied, for a kernel that the bundles lack.
+        if request.op == "matmul_softmax" and request.strategy == "auto":
+            with suppress(MissingKernel):
+                return GpuCall(replace(request, strategy="two_pass"))
+        raise
 
 
 def _gather(

@@ -8,11 +8,11 @@ from torch import Tensor
 from softfuse.expr import round_up
 from softfuse.layout import Piece, Strided, fit
 from softfuse.operations import reads_in_place
-from softfuse.problem import CAUSAL_CODES, POSITION_VIEWS, Device, Spec, width
+from softfuse.problem import CAUSAL_CODES, INPUTS, POSITION_VIEWS, Device, Spec, width
 from softfuse.program import capture_values
 from softfuse.pytorch.dtypes import DATA_TYPES
 from softfuse.pytorch.interpret import positions
-from softfuse.pytorch.request import INPUTS, Request
+from softfuse.pytorch.request import Request
 
 
 @dataclass(frozen=True)

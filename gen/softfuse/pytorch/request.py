@@ -8,14 +8,13 @@ from torch import Tensor
 
 from softfuse.attend.choose import DEPTHS
 from softfuse.matmul.choose import STRATEGIES
-from softfuse.problem import CAUSAL_CODES, SIZE_LIMIT
+from softfuse.problem import CAUSAL_CODES, INPUTS, SIZE_LIMIT
 from softfuse.program import Program
 from softfuse.pytorch.trace import Form
 
 Result = Tensor | tuple[Tensor, ...]
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-INPUTS = {"matmul_softmax": ("a", "b"), "softmax": ("x",), "attention": ("query", "key", "value")}
 OPTIONAL = ("bias", "mask", "lengths", "sink", "scale_tensor", "out")
 
 

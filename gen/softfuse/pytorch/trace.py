@@ -10,23 +10,33 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx
 
-from softfuse.program import ARGUMENTS, BOOL, CAPTURE_AXES, FLOAT, INT, LONG, TYPES, Program, Step
+from softfuse.program import (
+    ARGUMENTS,
+    BITWISE,
+    BOOL,
+    CAPTURE_AXES,
+    COMPARISONS,
+    FLOAT,
+    FLOAT_FUNCTIONS,
+    INT,
+    LONG,
+    MOST_CAPTURES,
+    MOST_STEPS,
+    TYPES,
+    UNARY,
+    Program,
+    Step,
+)
 from softfuse.pytorch.dtypes import DATA_TYPES, STEP_DTYPES
 
-MOST_STEPS, MOST_CAPTURES = 256, 16
-
-_FLOAT_FUNCTIONS = ("tanh", "exp", "exp2", "log", "log2", "sqrt", "sigmoid", "floor", "div", "pow")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not")
 # The least and the greatest type that each step computes in.
 _RANGES = {
-    **dict.fromkeys(("add", "mul", "minimum", "maximum", *_COMPARISONS), (BOOL, FLOAT)),
+    **dict.fromkeys(("add", "mul", "minimum", "maximum", *COMPARISONS), (BOOL, FLOAT)),
     **dict.fromkeys(("sub", "neg", "abs"), (INT, FLOAT)),
     **dict.fromkeys(("floor_divide", "remainder"), (INT, LONG)),
-    **dict.fromkeys(_BITWISE, (BOOL, LONG)),
-    **dict.fromkeys(_FLOAT_FUNCTIONS, (FLOAT, FLOAT)),
+    **dict.fromkeys((*BITWISE, "bitwise_not"), (BOOL, LONG)),
+    **dict.fromkeys((*FLOAT_FUNCTIONS, "div", "pow"), (FLOAT, FLOAT)),
 }
-_UNARY = {"neg", "abs", "bitwise_not", *_FLOAT_FUNCTIONS[:-2]}
 _SYNONYMS = {
     "truediv": "div",
     "true_divide": "div",
@@ -38,7 +48,7 @@ _SYNONYMS = {
     "clip": "clamp",
     "type": "to",
     "type_as": "to",
-    **{name.removeprefix("bitwise_"): name for name in _BITWISE[:3]},
+    **{name.removeprefix("bitwise_"): name for name in BITWISE},
 }
 _CASTS = {name: getattr(torch, name) for name in ("bool", "int", "long", "half", "bfloat16", "float", "double")}
 _SUPPORTED = (
@@ -172,7 +182,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
                 return self._apply("floor_divide", *args)
             case _ if name.startswith("logical_") and not kwargs:
                 return self._apply(name.replace("logical", "bitwise"), *(self._cast(a, torch.bool) for a in args))
-            case _ if name in _RANGES and not kwargs and len(args) == (1 if name in _UNARY else 2):
+            case _ if name in _RANGES and not kwargs and len(args) == (1 if name in UNARY else 2):
                 return self._apply(name, *args)
         _refuse(f"the attribute {args[1]}" if name == "getattr" else f"{name}() with these arguments")
 
@@ -187,7 +197,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
             _refuse(f"{op} on floats", "Cast them with .int() first, or write torch.floor(x / y)")
         op = "logical_not" if (op, common) == ("bitwise_not", BOOL) else op
         places = tuple(self.operand(operand, common) for operand in operands)
-        return Value(Step(op, BOOL if op in _COMPARISONS else common, places), self)
+        return Value(Step(op, BOOL if op in COMPARISONS else common, places), self)
 
     def _where(self, condition: Any, a: Any, b: Any) -> Value:
         if self._type(condition) != BOOL:
