@@ -89,6 +89,7 @@ def suites(seed):
         "rows": [workload for workload in listed if isinstance(workload, Rows)],
         "sweep": sweep(),
         "shapes": shapes(),
+        "training": [load()["bmm-4096"], *(workload for workload in listed if isinstance(workload, Rows))],
         "float32": float32(),
         "score_mod": score_mods(),
         "random": random_gemms(seed),
@@ -202,7 +203,7 @@ def main():
     for suite, workloads in chosen.items():
         rows = results[suite] = []
         for workload in workloads:
-            times = measure(workload, args)
+            times = workload.time_training(workload.input_sets()) if suite == "training" else measure(workload, args)
             rows.append(asdict(workload) | {"times": {key: round(value, 2) for key, value in times.items()}})
             print(f"{line(workload.name, times)}  => {speedup(times):.2f}x", flush=True)
             if args.json:

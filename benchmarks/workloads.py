@@ -59,6 +59,17 @@ class Workload:
         times = {name: self.time(getattr(self, name), sets) for name in ("bare", "eager")}
         return times | {name: self.time(self.compiled(MODES[name]), sets) for name in modes}
 
+    def time_training(self, sets):
+        """Forward and backward, for the gradients of the operands."""
+
+        def step(function, *inputs):
+            leaves = [tensor.detach().requires_grad_() for tensor in inputs[:2]]
+            return torch.autograd.grad(function(*leaves, *inputs[2:]), leaves, gradient)
+
+        gradient = torch.randn_like(self.softfuse(*sets[0]))
+        contenders = {"softfuse": self.softfuse, "eager": self.eager, "compiled": self.compiled()}
+        return {name: self.time(partial(step, function), sets) for name, function in contenders.items()}
+
     def compiled(self, mode=None):
         torch.compiler.reset()
         return torch.compile(self.formula, dynamic=False, mode=mode)

@@ -86,7 +86,8 @@ def test_a_bundle_runs_without_a_compiler(first, no_jit, tmp_path):
 import sys, softfuse
 from softfuse.pytorch import accuracy
 q = __import__("torch").randn(2, 3, 300, 64, device="cuda").half()
-calls = [(softfuse.matmul_softmax, (q, q.mT), {}), (softfuse.attention, (q, q, q), {}), (softfuse.softmax, (q,), {"score_mod": softfuse.mods.soft_cap(9)})]
+calls = [(softfuse.matmul_softmax, (q, q.mT), {}), (softfuse.attention, (q, q, q), {})]
+calls += [(softfuse.softmax, (q,), {"score_mod": softfuse.mods.soft_cap(9)})]
 results = [op(*inputs, **options) for op, inputs, options in calls]
 assert not {"jinja2", "softfuse.compiler"} & set(sys.modules)
 for result, (op, inputs, options) in zip(results, calls):

@@ -1,6 +1,7 @@
 """The command line, from the checkout and from a wheel."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -34,6 +35,13 @@ def test_no_command_prints_usage(capsys):
     with pytest.raises(SystemExit):
         cli.main([])
     assert "usage: softfuse" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["classifier_head", "clip_loss", "moe_router", "score_mods"])
+def test_examples(device, name, capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: device == "cuda")
+    runpy.run_path(ROOT / f"examples/{name}.py")
+    assert capsys.readouterr().out
 
 
 def test_demo_from_a_wheel(tmp_path):

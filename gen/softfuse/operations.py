@@ -11,7 +11,7 @@ from softfuse.matmul.config import TileConfig
 from softfuse.matmul.direct import DirectConfig, direct_plan
 from softfuse.matmul.plan import tile_plan
 from softfuse.plan import Plan
-from softfuse.problem import Device, Problem, size_of
+from softfuse.problem import ROW_OPS, Device, Problem, size_of
 from softfuse.rows import choose as row_rules
 from softfuse.rows.config import RowConfig
 from softfuse.rows.plan import row_plan
@@ -28,7 +28,7 @@ def choose(problem: Problem, device: Device, strategy: str = "auto") -> tuple[Co
             f"softfuse needs an Ampere GPU or newer (compute capability 8.0), "
             f"but the tensors are on {device.name}, which has {device.capability / 10}"
         )
-    if problem.spec.op == "softmax":
+    if problem.spec.op in ROW_OPS:
         return row_rules.choose(problem, device)
     if problem.spec.op == "attention":
         return attention_rules.choose(problem, device)

@@ -16,7 +16,13 @@ STATS_BYTES = 8  # a (max, sum)
 CAUSAL_CODES = {False: 0, True: 1, "top_left": 1, "bottom_right": 2, "cache_end": 3}
 VIEW_TYPES = (DataType.f16, DataType.bf16, DataType.f32, DataType.f64, DataType.s32, DataType.s64, DataType.u8)
 
-INPUTS = {"matmul_softmax": ("a", "b"), "softmax": ("x",), "attention": ("query", "key", "value")}
+INPUTS = {
+    "matmul_softmax": ("a", "b"),
+    "softmax": ("x",),
+    "softmax_backward": ("x", "gradient"),
+    "attention": ("query", "key", "value"),
+}
+ROW_OPS = ("softmax", "softmax_backward")  # those without a product
 # The tensors that every operation may have, after its own inputs.
 LOGIT_TENSORS = ("bias", "mask", "lengths", "sink", "scale_tensor", "out", "lse")
 # A score_mod's positions travel as views without memory, whose addresses are the indices. So axes merge as usual.
@@ -57,10 +63,9 @@ class Spec:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        dtypes: dict[str, Any] = {
-            key: DataType[value] for key, value in data.items() if key.endswith("dtype") and value
-        }
-        return cls(**data | dtypes | {"score_mod": data["score_mod"] and Program.from_data(data["score_mod"])})
+        members = data | {key: DataType[value] for key, value in data.items() if key.endswith("dtype") and value}
+        members["score_mod"] = data["score_mod"] and Program.from_data(data["score_mod"])
+        return cls(**members)
 
     @property
     def sizes(self) -> dict[str, int]:

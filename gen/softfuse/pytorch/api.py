@@ -1,31 +1,25 @@
-"""The public calls. A warm one is a dictionary look-up, an allocation and a launch."""
+"""The public calls."""
 
 import inspect
 import math
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from softfuse import driver
 from softfuse.expr import evaluate
-from softfuse.kernel import MissingKernel
 from softfuse.operations import Config, choose, plan_of
 from softfuse.problem import HOPPER, INPUTS
-from softfuse.pytorch import overlap, reference
-from softfuse.pytorch.call import GpuCall
+from softfuse.pytorch import dispatch, operators
 from softfuse.pytorch.lower import lower
-from softfuse.pytorch.request import Request, Result, allows_tf32, check, label
-from softfuse.pytorch.trace import trace
+from softfuse.pytorch.request import Request, Result, check, label
+from softfuse.pytorch.trace import Traced, trace
 
 _FLOAT32_MAX, _FLOAT32_LEAST = torch.finfo(torch.float32).max, 2.0**-149
-_MOST_CALLS = 4096
-_calls: dict[tuple[Any, ...], GpuCall] = {}
 
 
 def matmul_softmax(
@@ -105,48 +99,13 @@ def attention(
 
 
 def _run(op: str, inputs: tuple[Any, ...], logit_arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Result:
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(_run)(op, inputs, logit_arguments, options)  # type: ignore[no-any-return]
-    given, options, scalars = _gather(op, inputs, logit_arguments, options)
-    values = scalars.copy()
-    key = [op, options, type(options[0]), torch.is_grad_enabled(), forward_ad._current_level]
-    try:
-        for tensor in given:
-            if tensor is None:
-                key.append(None)
-            else:
-                values.append(address := tensor.data_ptr())
-                flags = tensor.requires_grad, tensor.is_neg()
-                key.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15, flags))
-        key.append(allows_tf32(op, given[0]))
-        call = _calls.get(tuple(key))
-    except (AttributeError, TypeError, RuntimeError) as error:
-        request = _checked(op, given, options, scalars)
-        if request.device.type == "cuda":
-            raise TypeError(f"softfuse.{op} needs ordinary tensors that own their memory: {error}") from error
-        return reference.run(request)
-
-    if call is None:
-        request = _checked(op, given, options, scalars)
-        if not _launches(request):
-            return reference.run(request)
-        call = _prepare(request)
-        if len(_calls) >= _MOST_CALLS:
-            _calls.clear()
-        if forward_ad._current_level < 0:  # a tangent does not show in the key
-            _calls[tuple(key)] = call
-    return call(given, values)
-
-
-def _prepare(request: Request) -> GpuCall:
-    try:
-        return GpuCall(request)
-    except MissingKernel:
-        # `auto` may have left unaligned operands uncopied, for a kernel that the bundles lack.
-        if request.op == "matmul_softmax" and request.strategy == "auto":
-            with suppress(MissingKernel):
-                return GpuCall(replace(request, strategy="two_pass"))
-        raise
+    if not torch.compiler.is_compiling():
+        return dispatch.run(op, *_gather(op, inputs, logit_arguments, options))
+    score_mod = logit_arguments[-2]
+    if torch.compiler.is_dynamo_compiling() and not (score_mod is None or isinstance(score_mod, Traced)):
+        reason = "score_mod is a plain function. Pass softfuse.trace(score_mod), made outside the compiled code"
+        return torch.compiler.disable(_run, reason=reason)(op, inputs, logit_arguments, options)  # type: ignore[no-any-return]
+    return operators.call(op, *_gather(op, inputs, logit_arguments, options))
 
 
 def _gather(
@@ -158,7 +117,7 @@ def _gather(
     if scale is None and op == "attention":
         # Whatever is wrong with a `q` that has no depth is reported with the other checks.
         shape = getattr(inputs[0], "shape", None)
-        scale = shape[-1] ** -0.5 if shape and shape[-1] else 1.0
+        scale = int(shape[-1]) ** -0.5 if shape and shape[-1] else 1.0
     if type(scale) is not float or not abs(scale) <= _FLOAT32_MAX:
         scale_tensor, scale = (scale, 1.0) if isinstance(scale, Tensor) else (None, _number("scale", scale))
     if type(bias_scale) is not float or bias_scale != 1.0:
@@ -168,7 +127,7 @@ def _gather(
         inputs, options = _autocast(op, inputs, options, out)
     scalars, form = [scale, bias_scale], None
     if score_mod is not None:
-        traced = trace(score_mod)
+        traced = score_mod if isinstance(score_mod, Traced) else trace(score_mod)
         inputs, form = inputs + traced.captures, traced.form
         scalars += traced.numbers
     return (*inputs, bias, mask, lengths, sink, scale_tensor, out), (*options, form), scalars
@@ -193,25 +152,6 @@ def _autocast(
         return inputs, (*options[:-1], torch.float32) if options[-1] is None and out is None else options
     dtype = torch.get_autocast_dtype(kind)
     return tuple(t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in inputs), options
-
-
-def _checked(op: str, given: tuple[Any, ...], options: tuple[Any, ...], scalars: list[float]) -> Request:
-    request = check(op, given, options, scalars)
-    if "out" in request.tensors:
-        overlap.check_out(request.tensors)
-    if request.device.type == "cuda" or "out" in request.tensors:
-        for name, tensor in request.tensors.items():
-            dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
-            if dual or (tensor.requires_grad and torch.is_grad_enabled()):
-                raise ValueError(
-                    f"{label(name)} requires a gradient, which softfuse.{op} cannot yet give on a GPU or with out=. "
-                    "Call it under torch.no_grad(), or detach the tensor"
-                )
-    return request
-
-
-def _launches(request: Request) -> bool:
-    return request.device.type == "cuda" and not request.empty
 
 
 def describe_call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:

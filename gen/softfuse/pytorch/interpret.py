@@ -1,9 +1,12 @@
-"""Runs a traced score_mod with PyTorch's functions."""
+"""Runs a traced score_mod with PyTorch's functions, forwards and backwards."""
+
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from softfuse.program import ARGUMENTS, FLOAT
+from softfuse.program import ARGUMENTS, FLOAT, Program
 from softfuse.pytorch.dtypes import STEP_DTYPES
 from softfuse.pytorch.request import Request
 
@@ -21,9 +24,14 @@ def positions(shape: tuple[int, ...], device: torch.device | str) -> dict[str, T
 
 
 def modified(request: Request, scores: Tensor) -> Tensor:
-    """Floats are computed in the scores' dtype. `known` is as in score_mod.cuh."""
-    if not (program := request.program):
+    if not request.program:
         return scores
+    values, known = _evaluate(request, request.program, scores)
+    return values[-1].where(known, torch.nan).expand(request.shape)
+
+
+def _evaluate(request: Request, program: Program, scores: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Each step's value, with floats in the scores' dtype, and where the last is `known`. See score_mod.cuh."""
     arguments = positions(request.shape, scores.device) | {"score": scores}
     everywhere = scores.new_ones((), dtype=torch.bool)
     values: list[Tensor] = []
@@ -50,11 +58,67 @@ def modified(request: Request, scores: Tensor) -> Tensor:
             value = operands[0] if step.op == "cast" else getattr(Tensor, step.op)(*operands)
         values.append(value.to(dtype))
         knowns.append(known)
-    return values[-1].where(knowns[-1], torch.nan).expand(request.shape)
+    return values, knowns[-1]
 
 
 def _read(tensor: Tensor, indices: list[Tensor]) -> tuple[Tensor, Tensor]:
+    safe, inside = _within(tensor, indices)
+    return tensor[safe] if tensor.numel() else tensor.new_zeros(()), inside
+
+
+def _within(tensor: Tensor, indices: list[Tensor]) -> tuple[tuple[Tensor, ...], Tensor]:
+    """The indices, with 0 where they are out of range, and where they are in range."""
     inside = tensor.new_ones((), dtype=torch.bool)
     for index, size in zip(indices, tensor.shape, strict=True):
         inside = inside & (index >= -size) & (index < size)
-    return tensor[tuple(index * inside for index in indices)] if tensor.numel() else tensor.new_zeros(()), inside
+    return tuple(index * inside for index in indices), inside
+
+
+# A step's slopes along its operands, from its result y and from them. Autograd does not run inside an operator.
+_SLOPES: dict[str, Callable[..., tuple[Tensor | float, ...]]] = {
+    **dict.fromkeys(("cast", "half", "bfloat16"), lambda y, a: (1,)),
+    "neg": lambda y, a: (-1,),
+    "abs": lambda y, a: (a.sign(),),
+    "floor": lambda y, a: (0,),
+    "tanh": lambda y, a: (1 - y * y,),
+    "exp": lambda y, a: (y,),
+    "exp2": lambda y, a: (y * math.log(2),),
+    "log": lambda y, a: (1 / a,),
+    "log2": lambda y, a: (1 / (a * math.log(2)),),
+    "sqrt": lambda y, a: (0.5 / y,),
+    "sigmoid": lambda y, a: (y * (1 - y),),
+    "add": lambda y, a, b: (1, 1),
+    "sub": lambda y, a, b: (1, -1),
+    "mul": lambda y, a, b: (b, a),
+    "div": lambda y, a, b: (1 / b, -y / b),
+    "pow": lambda y, a, b: ((b * a ** (b - 1)).where(b != 0, 0), torch.xlogy(y, a)),
+    "minimum": lambda y, a, b: ((a < b) + (a == b) / 2, (a > b) + (a == b) / 2),
+    "maximum": lambda y, a, b: ((a > b) + (a == b) / 2, (a < b) + (a == b) / 2),
+    "where": lambda y, condition, a, b: (0, condition, ~condition),
+}
+
+
+def pull_back(request: Request, scores: Tensor, of_logits: Tensor, wanted: list[str]) -> dict[str, Tensor]:
+    """The gradients of "score" and of the `wanted` tensors that the score_mod reads."""
+    program = request.program
+    assert program
+    values, _ = _evaluate(request, program, scores)
+    sources = {"score": scores} | {name: request.tensors[name] for name in wanted if name in program.capture_names}
+    found = {name: torch.zeros_like(source, dtype=scores.dtype) for name, source in sources.items()}
+    pending = {len(values) - 1: of_logits}
+    for place, step in reversed(list(enumerate(program.steps))):
+        if place not in pending:
+            continue
+        gradient, operands = pending.pop(place).sum_to_size(values[place].shape), [values[i] for i in step.operands]
+        if step.op == "score":
+            found["score"] = gradient
+        elif step.op == "read" and (name := program.capture_names[step.slot]) in found:
+            indices = _within(found[name], operands)[0]
+            found[name] = found[name].index_put(indices, gradient, accumulate=True) if indices else gradient
+        elif step.op in _SLOPES:
+            for i, slope in zip(step.operands, _SLOPES[step.op](values[place], *operands), strict=True):
+                if program.steps[i].type == FLOAT and program.steps[i].op != "number":
+                    # What is hidden or discarded gets 0, even through a NaN.
+                    share = (gradient * slope).where(gradient != 0, 0).sum_to_size(values[i].shape)
+                    pending[i] = pending[i] + share if i in pending else share
+    return found

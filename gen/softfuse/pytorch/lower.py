@@ -8,7 +8,7 @@ from torch import Tensor
 from softfuse.expr import round_up
 from softfuse.layout import Piece, Strided, fit
 from softfuse.operations import reads_in_place
-from softfuse.problem import CAUSAL_CODES, INPUTS, POSITION_VIEWS, Device, Spec, width
+from softfuse.problem import CAUSAL_CODES, INPUTS, POSITION_VIEWS, ROW_OPS, Device, Spec, width
 from softfuse.program import capture_values
 from softfuse.pytorch.dtypes import DATA_TYPES
 from softfuse.pytorch.interpret import positions
@@ -24,7 +24,7 @@ class Lowered:
 def lower(request: Request, device: Device) -> Lowered:
     """For a request whose results have elements."""
     pieces = _pieces(request, request.tensors)
-    if request.op == "softmax":
+    if request.op in ROW_OPS:
         return Lowered(pieces, ())
     operands = INPUTS[request.op]
 
@@ -80,7 +80,7 @@ def _pieces(request: Request, tensors: dict[str, Tensor]) -> list[Piece]:
     # The softmax's axis goes last, and there is always an axis of rows.
     order = [axis for axis in range(-len(shape), 0) if axis != dim] + [dim]
     first = tensors[INPUTS[request.op][0]]
-    k = 0 if request.op == "softmax" else max(1, first.shape[-1])
+    k = 0 if request.op in ROW_OPS else max(1, first.shape[-1])
     value_depth = tensors["value"].shape[-1] if "value" in tensors else 0
 
     def strided(name: str, tensor: Tensor) -> Strided:

@@ -25,18 +25,19 @@ def _scores(request: Request, dtype: torch.dtype) -> Tensor:
     tensors = request.tensors
     if request.op == "softmax":
         return tensors["x"].to(dtype)
-    a, b = (tensors["a"], tensors["b"]) if "a" in tensors else (tensors["query"], _for_each_head(request, "key").mT)
+    a, b = (tensors["a"], tensors["b"]) if "a" in tensors else (tensors["query"], for_each_head(request, "key").mT)
     return (a.to(dtype) @ b.to(dtype)).expand(request.shape)
 
 
-def _for_each_head(request: Request, name: str) -> Tensor:
+def for_each_head(request: Request, name: str) -> Tensor:
     grouped = request.tensors[name]
-    return grouped.repeat_interleave(request.shape[1] // max(1, grouped.shape[1]), 1)
+    group = request.shape[1] // max(1, grouped.shape[1])
+    return grouped if group == 1 else grouped.repeat_interleave(group, 1)
 
 
 def mix(request: Request, probabilities: Tensor) -> Tensor:
     """Attention's output. Values past a head's largest length count as zeros, whatever they hold."""
-    values = _for_each_head(request, "value").to(probabilities.dtype)
+    values = for_each_head(request, "value").to(probabilities.dtype)
     if "lengths" in request.tensors and not request.empty:
         longest = request.tensors["lengths"].amax(-2, keepdim=True)
         values = values.where(torch.arange(request.shape[-1], device=request.device)[:, None] < longest, 0)
@@ -71,10 +72,25 @@ def normalize(request: Request, logits: Tensor) -> tuple[Tensor, Tensor]:
     return result.reshape(request.shape), lse.reshape(request.lse_shape)
 
 
+def backward(request: Request) -> Result:
+    """See backward_rows.cuh."""
+    x, gradient = (request.tensors[name].float() for name in ("x", "gradient"))
+    probabilities = x.exp() if request.log else x
+    terms = (gradient if request.log else gradient * x).where(x != (-torch.inf if request.log else 0), 0)
+    amount = request.tensors.get("sink", 0) - terms.sum(request.dim, keepdim=True)
+    result = (terms + (probabilities * amount).where(probabilities != 0, 0)) * request.scale
+    out = result.to(request.out_dtype).contiguous()
+    return (out, amount.reshape(request.lse_shape)) if request.return_lse else out
+
+
 def run(request: Request) -> Result:
+    if request.op == "softmax_backward":
+        return backward(request)
     with torch.autocast("cpu", enabled=False):
         probabilities, lse = normalize(request, logits(request, torch.float32))
         result = mix(request, probabilities) if request.op == "attention" else probabilities
     out = request.tensors["out"] if "out" in request.tensors else request.fresh_out(request.device)
-    extras = [lse] * request.return_lse + ([probabilities.to(request.out_dtype)] if request.return_probs else [])
+    extras = [lse.contiguous()] * request.return_lse + (
+        [probabilities.to(request.out_dtype).contiguous()] if request.return_probs else []
+    )
     return (out.copy_(result), *extras) if extras else out.copy_(result)

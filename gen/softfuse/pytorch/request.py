@@ -8,7 +8,7 @@ from torch import Tensor
 
 from softfuse.attend.choose import DEPTHS
 from softfuse.matmul.choose import STRATEGIES
-from softfuse.problem import CAUSAL_CODES, INPUTS, SIZE_LIMIT
+from softfuse.problem import CAUSAL_CODES, INPUTS, ROW_OPS, SIZE_LIMIT
 from softfuse.program import Program
 from softfuse.pytorch.trace import Form
 
@@ -54,13 +54,13 @@ class Request:
     def lse_shape(self) -> tuple[int, ...]:
         return self.shape[: self.dim] + self.shape[self.dim + 1 :]
 
-    def results(self) -> dict[str, Tensor]:
-        """The results that the call allocates, in the order they are returned, as meta tensors."""
-        results = {} if "out" in self.tensors else {"out": self.fresh_out("meta")}
+    def results(self, device: torch.device | str = "meta") -> dict[str, Tensor]:
+        """The results that the call allocates, in the order they are returned."""
+        results = {} if "out" in self.tensors else {"out": self.fresh_out(device)}
         if self.return_lse:
-            results["lse"] = torch.empty(self.lse_shape, dtype=torch.float32, device="meta")
+            results["lse"] = torch.empty(self.lse_shape, dtype=torch.float32, device=device)
         if self.return_probs:
-            results["probs"] = torch.empty(self.shape, dtype=self.out_dtype, device="meta")
+            results["probs"] = torch.empty(self.shape, dtype=self.out_dtype, device=device)
         return results
 
     def fresh_out(self, device: torch.device | str) -> Tensor:
@@ -70,7 +70,7 @@ class Request:
 
 
 def allows_tf32(op: str, first: Tensor) -> bool:
-    return op != "softmax" and first.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return op not in ROW_OPS and first.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def label(name: str) -> str:
@@ -98,9 +98,9 @@ def check(op: str, given: tuple[Any, ...], options: tuple[Any, ...], scalars: li
     if causal not in tuple(CAUSAL_CODES):
         raise ValueError(f"causal must be one of {list(CAUSAL_CODES)}, not {causal!r}")
 
-    if op == "softmax":
+    if op in ROW_OPS:
         shape, strategy = tuple(first.shape), "auto"
-        dim = _check_dim(selector, shape, {"causal": causal, "score_mod": form}, tensors)
+        dim = _check_dim(selector, shape, {"causal": causal, "score_mod": form}, tensors if op == "softmax" else {})
     elif op == "attention":
         shape, strategy, dim = _attention_shape(first, tensors["key"], tensors["value"]), "auto", 3
     else:
@@ -122,7 +122,7 @@ def check(op: str, given: tuple[Any, ...], options: tuple[Any, ...], scalars: li
     out_dtype = _check_dtypes(tensors, first.dtype, first.dtype if op == "attention" else out_dtype)
     request = Request(
         op=op,
-        tensors=_line_up(tensors, shape),
+        tensors=_line_up(tensors, shape) if op != "softmax_backward" else tensors,
         shape=shape,
         dim=dim,
         strategy=strategy,
@@ -157,7 +157,7 @@ def _check_tensors(tensors: dict[str, Any]) -> Tensor:
             raise ValueError(
                 f"{name} is on {tensor.device} but {label(first_name)} is on {first.device}. Use one device"
             )
-        if any(size >= SIZE_LIMIT for size in tensor.shape):
+        if any(isinstance(size, int) and size >= SIZE_LIMIT for size in tensor.shape):
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but every dimension must be below 2**31")
     return first  # type: ignore[no-any-return]
 
@@ -205,9 +205,9 @@ def _attention_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
     shapes = f"q, k and v have shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
     if {q.dim(), k.dim(), v.dim()} != {4}:
         raise ValueError(f"{shapes}, but each must be [batch, heads, length, depth]")
-    batches = {q.shape[0], k.shape[0], v.shape[0]} - {1} or {1}
+    batches = [tensor.shape[0] for tensor in (q, k, v) if tensor.shape[0] != 1] or [1]
     needs = {
-        "batch sizes that are equal, or 1": len(batches) == 1,
+        "batch sizes that are equal, or 1": all(batch == batches[0] for batch in batches),
         "the same heads and length in k and v": k.shape[1:3] == v.shape[1:3],
         "a number of heads in k that divides q's": q.shape[1] % k.shape[1] == 0 if k.shape[1] else not q.shape[1],
         "the same depth in q and k": q.shape[3] == k.shape[3],
@@ -216,7 +216,7 @@ def _attention_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
     for need, met in needs.items():
         if not met:
             raise ValueError(f"{shapes}, but attention needs {need}")
-    return (*batches, *q.shape[1:3], k.shape[2])
+    return (batches[0], *q.shape[1:3], k.shape[2])
 
 
 def _check_dtypes(tensors: dict[str, Tensor], dtype: torch.dtype, out_dtype: Any) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Traces a score_mod into a Program."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,6 +64,7 @@ class Form:
 
     program: Program
     needs_square: str  # the ready-made function, if any, that has no row_offset
+    text: str  # the program as JSON, for an operator's argument
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,12 @@ def trace(score_mod: Callable[..., Any]) -> Traced:
 
 @lru_cache(4096)
 def _form(steps: tuple[Step, ...], dtypes: tuple[torch.dtype, ...], needs_square: str) -> Form:
-    return Form(Program(steps, tuple(DATA_TYPES[dtype] for dtype in dtypes)), needs_square)
+    return form_of(Program(steps, tuple(DATA_TYPES[dtype] for dtype in dtypes)), needs_square)
+
+
+@lru_cache(4096)
+def form_of(program: Program, needs_square: str = "") -> Form:
+    return Form(program, needs_square, json.dumps(program.to_data()))
 
 
 def _refuse(what: str, instead: str = _SUPPORTED) -> NoReturn:

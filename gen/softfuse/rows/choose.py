@@ -29,6 +29,9 @@ def _candidates(problem: Problem, values: Values) -> Iterator[tuple[RowConfig, s
     per_row = not evaluate(NO_ROW_ARGUMENTS.test, values)
     base = RowConfig(spec, "held", width=16 // size, vectors=4, batched=values["batch"] > 1, per_row=per_row)
 
+    if spec.op == "softmax_backward":
+        yield _backward(problem, values, base), "it is the gradient of a softmax"
+        return
     if out.column != size:
         vectors = 32 if n > 16 else ceil_pow2(n)
         base = replace(base, width=1, vectors=vectors, whole=True, sideways=0 < x.row < x.column)
@@ -49,6 +52,16 @@ def _candidates(problem: Problem, values: Values) -> Iterator[tuple[RowConfig, s
         for fetches in (True, False) if crowded and not base.whole else (False,):
             yield replace(long, spills=True, fetches=fetches), "a row fits the shared memory of a block or a cluster"
     yield replace(long, strategy="split"), "the rows are too long, or too few, for a cluster each"
+
+
+def _backward(problem: Problem, values: Values, base: RowConfig) -> RowConfig:
+    """Half a forward kernel's elements, since it holds two tensors. Short unaligned rows go element by element."""
+    x, size = problem.views["x"], size_of(base.spec.out_dtype)
+    whole = bool(evaluate(whole_vectors(base.spec, base.width), values))
+    if problem.views["out"].column != size or (not whole and problem.n <= 256):
+        vectors = 4 if problem.n <= 16 else 8
+        return replace(base, strategy="backward", width=1, vectors=vectors, whole=True, sideways=0 < x.row < x.column)
+    return replace(base, strategy="backward", vectors=2, whole=whole)
 
 
 def _vectors(n: int, width: int) -> int:

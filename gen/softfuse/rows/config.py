@@ -11,7 +11,7 @@ class RowConfig:
     """A thread holds `vectors` vectors of `width` elements at a time. See short_rows.cuh and long_rows.cuh."""
 
     spec: Spec
-    strategy: str  # packed, held or split
+    strategy: str  # packed, held, split or backward
     width: int
     vectors: int
     whole: bool = False  # the rows of x and out start and end on a vector's boundary
@@ -40,7 +40,7 @@ class RowConfig:
     def most_threads(self) -> int:
         if self.strategy == "packed" or self.elements > 32:
             return 128
-        return 1024 if self.spills and self.plain else 512
+        return 1024 if (self.spills and self.plain) or self.strategy == "backward" else 512
 
     @property
     def least_blocks(self) -> int:

@@ -4,7 +4,7 @@ from functools import cache
 
 from softfuse.expr import Expr
 from softfuse.plan import NO_ROW_ARGUMENTS, Condition, Launch, Plan, aligned, common_fields, divisors, integers
-from softfuse.problem import STATS_BYTES, Spec, size_of
+from softfuse.problem import INPUTS, STATS_BYTES, Spec, size_of
 from softfuse.rows.config import RowConfig
 
 _SPAN_BYTES = 26 * 1024  # of input and output together, in a packed block
@@ -66,7 +66,7 @@ def row_plan(config: RowConfig) -> Plan:
         conditions.append(NO_ROW_ARGUMENTS)
     conditions.append(Condition(f"{launches[0].shared_bytes} <= shared_bytes", "a row to fit shared memory"))
     fields = [
-        *common_fields(config.spec, "x"),
+        *common_fields(config.spec, *INPUTS[config.spec.op]),
         *divisors("batch_rows", "lanes", "block_rows", "warp_lanes", "parts", "row_length"),
         *integers("rows", "peers", *extra),
     ]
@@ -124,6 +124,9 @@ def _long(config: RowConfig) -> _Shape:
         return f"ceil_div(shares * side, parts * {threads})"
 
     chunks = chunks_for(_BLOCK_THREADS) if config.strategy == "split" else "1"
+    if config.strategy == "backward":
+        # Large blocks keep few long rows in flight, so that more of their second reads hit the cache.
+        chunks = f"{chunks_for(_BLOCK_THREADS)} if shares * side <= {4 * _BLOCK_THREADS} else {chunks_for(most)}"
     if config.spills:
         # A block that has its SM to itself gets all the threads. Others do best with four chunks.
         alone = f"row_bytes > parts * {_PART_BYTES} or rows * parts <= sms * side"
@@ -147,6 +150,8 @@ def _long(config: RowConfig) -> _Shape:
     if config.strategy == "split":
         launches = tuple(Launch(f"softmax_{job}_parts", blocks, block, "board_bytes") for job in ("measure", "write"))
         return definitions, conditions, launches, extra
+    if config.strategy == "backward":
+        return definitions, conditions, (Launch("softmax_backward_rows", blocks, block, "board_bytes"),), extra
     conditions.append(Condition("parts <= lanes", "a thread for each block of the cluster"))
     shared = f"board_bytes + {block} * (slots * {config.elements * size} + (chunks - 1) * 4)"
     if config.fetches:

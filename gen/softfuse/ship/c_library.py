@@ -16,6 +16,8 @@ from softfuse.ship import folder
 
 def sources(name: str, kernels: dict[str, Kernel]) -> dict[str, bytes]:
     """The headers and the launcher. It takes each kernel's code from `<key>.cubin` on the assembler's path."""
+    if any(kernel.spec.op == "softmax_backward" for kernel in kernels.values()):
+        raise ValueError("the C interface has no softmax_backward. Leave it out of the list")
     programs = list(dict.fromkeys(kernel.spec.score_mod for kernel in kernels.values() if kernel.spec.score_mod))
     # PTX runs on any GPU, so it comes after the cubins.
     ordered = dict(sorted(kernels.items(), key=lambda item: ARCHITECTURES[item[1].architecture].as_ptx))

@@ -8,7 +8,7 @@ from cutlass_library import DataType
 
 from softfuse.expr import round_up
 from softfuse.operations import reads_in_place
-from softfuse.problem import ALONG_N, CAUSAL_CODES, INPUTS, Device, Problem, Spec, View, size_of, width
+from softfuse.problem import ALONG_N, CAUSAL_CODES, INPUTS, ROW_OPS, Device, Problem, Spec, View, size_of, width
 from softfuse.program import Program
 
 DTYPES = {"float16": DataType.f16, "bfloat16": DataType.bf16, "float32": DataType.f32}
@@ -67,7 +67,7 @@ class Call:
     def problem(self, device: Device, strategy: str) -> Problem:
         """With operands padded where the PyTorch API would copy them."""
         plain = self._problem(())
-        operands = () if self.op == "softmax" else INPUTS[self.op]
+        operands = () if self.op in ROW_OPS else INPUTS[self.op]
         return self._problem(tuple(name for name in operands if not reads_in_place(name, plain, device, strategy)))
 
     def _problem(self, padded: tuple[str, ...]) -> Problem:

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from softfuse.attend.choose import DEPTHS
 from softfuse.matmul.choose import STRATEGIES
-from softfuse.problem import ARCHITECTURES, INPUTS, SIZE_LIMIT
+from softfuse.problem import ARCHITECTURES, INPUTS, ROW_OPS, SIZE_LIMIT
 from softfuse.program import Program
 from softfuse.ship.call import BROADCASTS, DTYPES, Call
 
@@ -36,6 +36,7 @@ _GEMM_ONLY, _ATTENTION_ONLY = ("a_contiguous", "b_contiguous", "strategy"), ("va
 _UNUSED = {
     "matmul_softmax": _ATTENTION_ONLY,
     "softmax": (*_GEMM_ONLY, *_ATTENTION_ONLY, "k", "tf32"),
+    "softmax_backward": (*_GEMM_ONLY, *_ATTENTION_ONLY, "k", "tf32", "bias", "mask", "score_mod"),
     "attention": (*_GEMM_ONLY, "out_dtype", "log"),
 }
 _TENSORS = (*(name for names in INPUTS.values() for name in names), "bias", "mask", "out", "probs")
@@ -73,7 +74,8 @@ def read(path: Path) -> tuple[str, list[Entry]]:
     except UnicodeDecodeError:
         raise ListError(f"{path} is not UTF-8 text. Save it in that encoding") from None
     except tomllib.TOMLDecodeError as error:
-        raise ListError(f"{path} is not valid TOML: {error}") from None
+        line = error.doc.split("\n")[error.lineno - 1][:200]
+        raise ListError(f"{path} is not valid TOML: {error}, in {line!r}") from None
     except ListError as error:
         raise ListError(f"{path}: {error}") from None
 
@@ -128,7 +130,7 @@ def _is_layout(numbers: Any) -> bool:
 
 
 def _entry(values: dict[str, Any]) -> Entry:
-    for key in ("op", "m", "n", *["k"] * (values.get("op") != "softmax")):
+    for key in ("op", "m", "n", *["k"] * (values.get("op") not in ROW_OPS)):
         if key not in values:
             raise ListError(f"{key} is missing")
     if unused := [key for key in _UNUSED[values["op"]] if key in values]:

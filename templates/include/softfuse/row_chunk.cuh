@@ -48,9 +48,9 @@ struct RowChunk {
   // Loads the logits of the thread's vectors, which start at column `first`. Those out of reach are hidden.
   template <class Input>
   SOFTFUSE_DEVICE void load(const P& p, const Input& x, const RowPlace<P>& place, float scale, int first, Reach reach) {
-    x.read(reach, [&](int e, Pair<typename P::In> pair) {
-      both(e, Number<typename P::In>::unpack(pair), [&](float, float score) { return scaled(score, scale); });
-    });
+    read(x, reach);
+    SOFTFUSE_UNROLL
+    for (float& score : value) score = scaled(score, scale);
     if constexpr (P::kModified) {
       const Position position(p, place.batch, place.row);
       SOFTFUSE_UNROLL
@@ -67,6 +67,17 @@ struct RowChunk {
         const uchar2 visible = {Number<bool>::part(pair, 0), Number<bool>::part(pair, 1)};
         both(e, visible, [](float logit, bool is_visible) { return hide_unless(is_visible, logit); });
       });
+    fill_out_of_reach(reach, minus_infinity());
+  }
+
+  template <class Input>
+  SOFTFUSE_DEVICE void read(const Input& x, Reach reach) {
+    x.read(reach, [&](int e, Pair<typename P::In> pair) {
+      both(e, Number<typename P::In>::unpack(pair), [](float, float element) { return element; });
+    });
+  }
+
+  SOFTFUSE_DEVICE void fill_out_of_reach(Reach reach, float filler) {
     reach.end = opaque(reach.end);
     SOFTFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -75,7 +86,7 @@ struct RowChunk {
       constexpr int kApart = !P::kWhole || P::kPerRow;
       SOFTFUSE_UNROLL
       for (int e = 0; e < kWidth; ++e)
-        value[v * kWidth + e] = hide_unless(reach.touches(v, v * reach.step + e * kApart, 1), value[v * kWidth + e]);
+        value[v * kWidth + e] = reach.touches(v, v * reach.step + e * kApart, 1) ? value[v * kWidth + e] : filler;
     }
   }
 

@@ -1,0 +1,39 @@
+"""Times ViT-B/16 and BERT-base end to end, with seeded weights. Needs the `transformers` extra."""
+
+import torch
+import transformers
+from torch.utils.benchmark import Timer
+
+from softfuse import huggingface
+
+
+def inputs(name):
+    if name == "vit":
+        return {"pixel_values": torch.randn(64, 3, 224, 224, device="cuda").half()}
+    lengths = torch.randint(192, 385, (32, 1), device="cuda")
+    return {
+        "input_ids": torch.randint(30000, (32, 384), device="cuda"),
+        "attention_mask": torch.arange(384, device="cuda") < lengths,
+    }
+
+
+@torch.inference_mode()
+def main():
+    huggingface.register()
+    torch.manual_seed(0)
+    print(f"{torch.cuda.get_device_name()}, float16, microseconds")
+    for name in ("vit", "bert"):
+        with torch.device("cuda"):
+            model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name)).half().eval()
+        batch = inputs(name)
+        for implementation, maps in [("softfuse", True), ("eager", True), ("softfuse", False), ("sdpa", False)]:
+            model.set_attn_implementation(implementation)
+            timer = Timer(
+                "model(**batch, output_attentions=maps)", globals={"model": model, "batch": batch, "maps": maps}
+            )
+            time = min(timer.timeit(10).mean for _ in range(3)) * 1e6
+            print(f"{name:<6}{implementation:<10}{'with' if maps else 'without'} maps {time:.0f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
