@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from cutlass_library import DataType, DataTypeSize
 
+from softfuse.expr import round_up
 from softfuse.program import POSITIONS, Program
 
 SIZE_LIMIT = 2**31
@@ -110,6 +111,11 @@ class Device:
     def as_ampere(self) -> "Device":
         """The same GPU, running only what every GPU from Ampere on can."""
         return replace(self, capability=80, largest_cluster=1, as_ptx=True)
+
+    def blocks_with_registers(self, warps: int, registers: int) -> int:
+        """For an estimate of a thread's need. Blackwell's code takes more for the same source."""
+        registers += 24 * (self.capability >= 100)
+        return 2048 // (warps * min(256, round_up(registers, 8)))
 
     def blocks_per_sm(self, shared_bytes: int) -> int:
         """That there is shared memory for. The driver keeps 1 KB for each."""

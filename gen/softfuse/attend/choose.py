@@ -27,9 +27,9 @@ def choose(problem: Problem, device: Device) -> tuple[AttentionConfig, str]:
 
     widths = (*_COLUMNS, *(wide for wide in _ONE_STEP_COLUMNS if wide >= problem.n and size == 2))
     shapes = product((16, *widths), (1, 2, 4, 8)) if portable else product(widths, (4, 8, 12))
-    candidates = [replace(base, columns=c, warps=w, stages=1 if problem.n <= c else 2) for c, w in shapes]
+    candidates = [replace(base, columns=c, warps=w, stages=1 if problem.n <= c else 2).on(device) for c, w in shapes]
     # The narrowest tiles stay, even if they spill, so that every depth has a kernel.
-    fitting = [c for c in candidates if c.most_blocks and (c.registers <= 256 or c.columns <= _COLUMNS[0])]
+    fitting = [c for c in candidates if c.blocks and (c.registers <= 256 or c.columns <= _COLUMNS[0])]
     for config in sorted(fitting, key=lambda c: _cost(c, values, device)):
         plan = attention_plan(config)
         if not (unmet := plan.unmet(plan.resolve(values))):
@@ -43,7 +43,7 @@ def _cost(config: AttentionConfig, values: Values, device: Device) -> float:
     resolved = plan.resolve(values)
     blocks, shared = (evaluate(term, resolved) for term in (plan.launches[0].blocks, plan.launches[0].shared_bytes))
     in_turn = ceil_div(blocks, values["sms"])
-    at_once = max(1, min(config.most_blocks, device.blocks_per_sm(shared), in_turn))
+    at_once = max(1, min(config.blocks, device.blocks_per_sm(shared), in_turn))
     # A tile has a fixed cost. Without TMA, fetching it costs half of a warpgroup's arithmetic.
     groups = config.warps / 4
     work = resolved["tiles"] * (

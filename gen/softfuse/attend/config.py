@@ -1,16 +1,15 @@
 """How an attention kernel is built: its tile of keys, its warps, its registers and its shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import gcd
 from typing import ClassVar
 
 from softfuse.expr import round_up
-from softfuse.problem import Spec, size_of
+from softfuse.problem import Device, Spec, size_of
 from softfuse.staging import STRIP_ROWS, Access, Staging, padded_tile_bytes
 
 _SIGNAL_BYTES = 1024  # room for a block's barriers
-_SM_REGISTERS = 2048  # for each thread of one warp
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,7 @@ class AttentionConfig:
     warps: int
     stages: int  # 1 only where a single tile holds every key
     portable: bool = False
+    blocks: int = 1  # for each SM, which caps the registers
     out: Access = Access.BOXES
     probs: Access = Access.NONE
     bias: Access = Access.NONE
@@ -74,15 +74,15 @@ class AttentionConfig:
         size = size_of(self.spec.dtype)
         query, weights = self.depth * size // 8, self.columns * size // 8
         scores, output = self.columns // 2, self.depth // 2
-        operands = 0 if not self.portable else 8 if size == 2 else 16 if self.spec.tf32 else 56
+        operands = 0 if not self.portable else 16 if size == 2 else 24 if self.spec.tf32 else 56
         if self.stages == 1 and not self.spec.probs:
             return max(scores + max(query, 16), weights + output) + 32 + operands
         return query + scores + output + 44 + 8 * len(self.spec.sizes) + operands
 
-    @property
-    def most_blocks(self) -> int:
-        """That an SM has registers for."""
-        return _SM_REGISTERS // (self.warps * round_up(min(self.registers, 256), 8))
+    def on(self, device: Device) -> "AttentionConfig":
+        """With as many blocks as have registers and shared memory."""
+        by_registers = device.blocks_with_registers(self.warps, self.registers)
+        return replace(self, blocks=min(by_registers, device.blocks_per_sm(self.shared_bytes)))
 
     @property
     def summary(self) -> str:

@@ -68,7 +68,9 @@ class TileConfig:
     def registers(self) -> tuple[int, int]:
         """Per thread, for the warpgroup that serves and for the others. Together they are what the launch gets."""
         launched = 504 if self.groups == 2 else 512
-        least_service = 24 if self.columns > (224 if self.strategy == "exchange" else 320) else 32
+        # A courier of unaligned rows needs more than the least, which the widest tiles would leave it.
+        widest = self.columns > (224 if self.strategy == "exchange" and self.out != Access.SPANS else 320)
+        least_service = 24 if widest else 32
         consumer = (launched - least_service) // self.groups // 8 * 8
         return launched - consumer * self.groups, consumer
 

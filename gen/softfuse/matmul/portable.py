@@ -53,7 +53,7 @@ def portable_candidates(base: PortableConfig, values: Values, device: Device) ->
             return
         base = replace(base, columns=round_up(next(columns for columns in RESIDENT_COLUMNS if columns >= n), 16))
     if base.strategy == "exchange":
-        base = replace(base, inbox_size=min(8, round_up(ceil_div(n, 4 * base.columns), 2)))
+        base = replace(base, inbox_size=min(6, round_up(ceil_div(n, 4 * base.columns), 2)))
     row_tiles = ceil_div(values["m"], TILE_ROWS)
     fills = round_up(row_tiles, 2) <= 1.125 * row_tiles
     configs = [with_blocks(replace(base, groups=groups, abreast=groups), device) for groups in (1, 2)[: 1 + fills]]
@@ -64,7 +64,7 @@ def portable_candidates(base: PortableConfig, values: Values, device: Device) ->
 def with_blocks(config: PortableConfig, device: Device) -> PortableConfig:
     """As many as have registers and shared memory."""
     spec = config.spec
-    waiting = config.columns * size_of(spec.out_dtype) // 8 + 4 * config.inbox_size if config.inbox_size else 0
+    waiting = config.columns * size_of(spec.out_dtype) // 8 + 5 * config.inbox_size if config.inbox_size else 0
     registers = config.columns // 2 + waiting + 40 + 48 * (size_of(spec.dtype) == 4 and not spec.tf32)
-    by_registers = 512 // (config.groups * min(256, max(96, round_up(registers + 16 * (not waiting), 8))))
+    by_registers = device.blocks_with_registers(4 * config.groups, max(96, registers + 16 * (not waiting)))
     return replace(config, blocks=min(by_registers, device.blocks_per_sm(config.shared_bytes)))

@@ -65,6 +65,12 @@ SOFTFUSE_DEVICE int visible_keys(const P& p, int flat_batch, int begin, int end)
   return __reduce_max_sync(kAllLanes, most);
 }
 
+// A weight of 0 does not hide a NaN, so the whole block makes zeros of a tile's values from key `first` on.
+template <class P>
+SOFTFUSE_DEVICE void clear_values(const KeyRing<P>& ring, int tile, int first) {
+  if (const int kept = first - tile * P::kColumns; kept < P::kColumns) ring.clear_values(tile, max(kept, 0));
+}
+
 // One warp's pass: its strip of queries through every tile of keys.
 template <class P>
 struct Pass {
@@ -82,7 +88,6 @@ struct Pass {
   Fragment<P::kDepth, false> output;  // relative to seen.max
   Normalizer<false> normalize[2];
 
-  // A weight of 0 does not hide a NaN, so the whole block first makes zeros of the values from key `clear_from` on.
   SOFTFUSE_DEVICE void attend(int clear_from) {
     if constexpr (P::kStages > 1) output.clear();
     _Pragma("unroll 1")
@@ -102,8 +107,8 @@ struct Pass {
         const float fade[2] = {exp_below(before[0], seen[0].max), exp_below(before[1], seen[1].max)};
         output.each([&](float& value, int r, int) { value *= fade[r]; });
       }
+      if constexpr (P::kStages > 1) clear_values(ring, tile, clear_from);
       ring.await_values(tile);
-      if (const int kept = clear_from - tile * P::kColumns; kept < P::kColumns) ring.clear_values(tile, max(kept, 0));
       ring.mix(tile, weights, output, P::kStages > 1);
       ring.release(tile);
     }
@@ -137,7 +142,7 @@ struct Pass {
       else if (row >= 0) logits.prepare({strip.batch, row, 0});
       use(values);
     };
-    if (logits.sight.blank) {
+    if (logits.sight.blank()) {
       Blank<false> blank;
       hand_over(blank);
     } else {
@@ -182,7 +187,9 @@ SOFTFUSE_DEVICE void attention(const P& p) {
   const OutStore out{p, p.out, map_address(p.out_map), p.value_depth, shared.out(warp, p.passes)};
 
   constexpr int kNever = 0x7fffffff;
-  for (int clear_from = p.lengths.data && keys < p.n ? keys : kNever; strip.row >= 0; clear_from = kNever) {
+  int clear_from = p.lengths.data && keys < p.n ? keys : kNever;
+  if constexpr (P::kStages == 1) clear_values(ring, 0, clear_from);
+  for (; strip.row >= 0; clear_from = kNever) {
     const int first_in_step = strip.row - warp % KeyRing<P>::kWarpsInStep * kStripRows;
     const int next_row = first_in_step + kPassRows < end ? strip.row + kPassRows : -1;
     Pass<P> pass{p, ring, logits, strip, next_row};

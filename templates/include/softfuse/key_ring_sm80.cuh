@@ -56,6 +56,7 @@ struct KeyRing : KeySteps<P> {
   SOFTFUSE_DEVICE void await_values(unsigned) const {}
 
   SOFTFUSE_DEVICE void clear_values(unsigned step, int first_key) const {
+    await_block_copies();
     auto& lines = stages.values[step % kStages].lines;
     constexpr int kUnits = sizeof(lines[0]) / 16;
     for (int unit = first_key * kUnits + threadIdx.x; unit < P::kColumns * kUnits; unit += kThreads)

@@ -65,6 +65,7 @@ struct KeyRing : KeySteps<P> {
 
   SOFTFUSE_DEVICE void clear_values(unsigned step, int first_key) const {
     constexpr int kUnits = kBoxColumns / 8;
+    await_values(step);
     for (auto& box : stages.values[step % kStages])
       for (int unit = first_key * kUnits + threadIdx.x; unit < kColumns * kUnits; unit += 32 * kWarps)
         reinterpret_cast<uint4*>(box)[unit] = {};

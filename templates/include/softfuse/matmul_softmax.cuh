@@ -63,8 +63,7 @@ SOFTFUSE_DEVICE void compute_tiles(Warp<P, Order>& warp, Mainloop& mainloop, Str
     Sight next;
     const auto look_ahead = [&] {
       next_strip = warp.strip(j + P::kGroups < count ? j + P::kGroups : j);
-      next = logits.look(next_strip);
-      next.blank |= j + P::kGroups >= count;
+      next = logits.look(next_strip).blank_if(j + P::kGroups >= count);
     };
     const auto hand_over = [&](auto& x) {
       logits.prepare(next_strip, next);
@@ -73,7 +72,7 @@ SOFTFUSE_DEVICE void compute_tiles(Warp<P, Order>& warp, Mainloop& mainloop, Str
     if (mainloop.begin_tile(j)) {
       FragmentOf<P> x;
       mainloop.multiply(x, look_ahead);
-      if (!logits.sight.blank) {
+      if (!logits.sight.blank()) {
         logits.apply(warp.strip(j), x);
         hand_over(x);
         continue;

@@ -9,8 +9,12 @@ namespace softfuse {
 // What is visible of a strip. Columns are counted from its first.
 struct Sight {
   int end[2];   // of the thread's rows
-  int all_see;  // the least end of any row
-  bool blank;   // The whole strip is hidden. It is not fetched, and must not be applied.
+  int all_see;  // the least end of any row, or kBlank
+
+  // The whole strip is hidden. It is not fetched, and must not be applied.
+  static constexpr int kBlank = -0x7fffffff - 1;
+  SOFTFUSE_DEVICE bool blank() const { return all_see == kBlank; }
+  SOFTFUSE_DEVICE Sight blank_if(bool hidden) const { return {{end[0], end[1]}, hidden ? kBlank : all_see}; }
 };
 
 template <class P>
@@ -31,7 +35,7 @@ struct StripLogits {
 
   SOFTFUSE_DEVICE Sight look(Corner strip) const {
     const int width = p.n - strip.column;
-    if (!rows_end_early(p)) return {{width, width}, width, strip.row >= p.m};
+    if (!rows_end_early(p)) return Sight{{width, width}, width}.blank_if(strip.row >= p.m);
     const Batch batch(p, strip.batch);
     int length, end[2];
     SOFTFUSE_UNROLL
@@ -40,13 +44,14 @@ struct StripLogits {
       if (r == 0 || p.lengths.row_stride) length = row_length(p, batch, row);
       end[r] = visible_end(p, length, row) - strip.column;
     }
-    return {{end[0], end[1]}, __reduce_min_sync(kAllLanes, min(end[0], end[1])), strip.row >= p.m || none_sees(end)};
+    const int all_see = __reduce_min_sync(kAllLanes, min(end[0], end[1]));
+    return Sight{{end[0], end[1]}, all_see}.blank_if(strip.row >= p.m || none_sees(end));
   }
 
   // Readies the next strip, and starts fetching its bias and mask.
   SOFTFUSE_DEVICE void prepare(Corner strip, Sight next) {
     sight = next;
-    if (sight.blank) return;
+    if (sight.blank()) return;
     bias.fetch(strip);
     mask.fetch(strip);
   }
@@ -56,8 +61,8 @@ struct StripLogits {
   // The same for a strip just to the right of the last.
   SOFTFUSE_DEVICE void prepare_right(Corner strip) {
     const int end[2] = {sight.end[0] - P::kColumns, sight.end[1] - P::kColumns};
-    const bool blank = sight.blank || (rows_end_early(p) && none_sees(end));
-    prepare(strip, {{end[0], end[1]}, sight.all_see - P::kColumns, blank});
+    const bool blank = sight.blank() || (rows_end_early(p) && none_sees(end));
+    prepare(strip, {{end[0], end[1]}, blank ? Sight::kBlank : sight.all_see - P::kColumns});
   }
 
   SOFTFUSE_DEVICE void apply(Corner strip, FragmentOf<P>& x) {
