@@ -1,6 +1,7 @@
 """The command line, from the checkout and from a wheel."""
 
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -42,6 +43,16 @@ def test_examples(device, name, capsys, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: device == "cuda")
     runpy.run_path(ROOT / f"examples/{name}.py")
     assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))])
+def test_snippets_in_the_docs_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = (ROOT / page).read_text(encoding="utf-8")
+    for snippet in re.findall(r"```python\n(import .*?)```", text, re.S):
+        exec(snippet, {})
+    for target in re.findall(r"\]\(([\w./-]+)\)", text):
+        assert (ROOT / page).parent.joinpath(target).exists(), target
 
 
 def test_demo_from_a_wheel(tmp_path):

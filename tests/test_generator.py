@@ -6,6 +6,7 @@ import re
 import runpy
 import subprocess
 import sys
+import tomllib
 from dataclasses import asdict, replace
 from itertools import product
 from math import prod
@@ -21,10 +22,11 @@ from softfuse.expr import evaluate
 from softfuse.layout import Strided, fit
 from softfuse.operations import choose, plan_of
 from softfuse.plan import Plan, divisors
-from softfuse.problem import HOPPER, Spec
+from softfuse.problem import ARCHITECTURES, DEVICES, HOPPER, Spec
 from softfuse.pytorch.api import describe_call
 from softfuse.pytorch.lower import lower
 from softfuse.render import render
+from softfuse.ship.call import Call
 
 ROOT = Path(__file__).parents[1]
 
@@ -92,6 +94,45 @@ def test_row_kernels_compile(architecture, n, options):
         assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
 
 
+def workload_calls():
+    table = tomllib.loads((ROOT / "benchmarks/workloads.toml").read_text(encoding="utf-8"))
+    renamed = {"queries": "m", "keys": "n", "depth": "k", "rows": "m"}
+    for kind, op in {"gemm": "matmul_softmax", "rows": "softmax", "attention": "attention"}.items():
+        for entry in table[kind]:
+            name, hiding = entry.pop("name"), {entry.pop("mask"): True} if "mask" in entry else {}
+            yield pytest.param(
+                Call(op, **{renamed.get(key, key): value for key, value in entry.items()}, **hiding), id=name
+            )
+
+
+@pytest.mark.parametrize("call", list(workload_calls()))
+def test_workload_kernels_fit_their_gpus(call):
+    """Each workload on Hopper and on one other GPU. A few kernels at their register cap spill up to six words."""
+    others = [device for device in DEVICES.values() if device != HOPPER]
+    for device in (HOPPER, others[(call.m + call.n + call.k + call.batch) % len(others)]):
+        problem = call.problem(device, "auto")
+        config = choose(problem, device)[0]
+        report, plan = compiled(config, device.architecture), plan_of(config)
+        values = plan.resolve(problem.values(device))
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", report))) <= 24
+        assert all(evaluate(launch.shared_bytes, values) <= device.shared_bytes for launch in plan.launches)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("op", ["matmul_softmax", "attention"])
+def test_float32_compiles_for_every_architecture(architecture, op):
+    device = ARCHITECTURES[architecture]
+    call = Call(op, "float32", batch=9, m=300, n=999, k=64, bias="full", tf32=device.capability in (86, 90, 120))
+    code, _ = compiler.compile_source(render(choose(call.problem(device, "auto"), device)[0]), architecture)
+    assert b".target sm_80" in code if device.as_ptx else code.startswith(b"\x7fELF")
+
+
+def test_wide_resident_rows_compile_with_a_row_major_b():
+    config = softfuse.explain("matmul_softmax", meta(40, 300, 64), meta(40, 64, 320)).config
+    assert config.strategy == "resident"
+    compiled(config)
+
+
 def test_sweeping_n_needs_few_kernels():
     assert len({gemm(8, 512, n, 64).config for n in range(1, 4097, 3)}) <= 36
     assert len({softfuse.explain("softmax", meta(4096, n)).config for n in range(1, 4097)}) <= 36
@@ -123,20 +164,25 @@ def test_any_problem_gets_a_plan_that_fits(seed):
     rng = random.Random(seed)
     for _ in range(60):
         batch, m, n, k = (int(2 ** rng.uniform(0, top)) for top in (8, 13, 19, 13))
-        device = replace(HOPPER, sms=rng.choice([14, 114, 132]), largest_cluster=rng.choice([1, 8, 16]))
+        hopper = replace(HOPPER, sms=rng.choice([14, 114, 132]), largest_cluster=rng.choice([1, 8, 16]))
+        device, dtype = rng.choice([hopper] * 4 + [*DEVICES.values()]), rng.choice([torch.float16, torch.float32])
         options = {"bias": rng.choice([None, meta(m, n, dtype=torch.float32)]), "causal": rng.random() < 0.5}
         options |= {
             "mask": rng.choice([None, meta(m, n, dtype=torch.bool)]),
             "out_dtype": rng.choice([None, torch.float32]),
         }
         x = rng.choice([meta(batch, m, n), meta(n, batch, m).permute(1, 2, 0)])
-        calls = [("matmul_softmax", (meta(batch, m, k), meta(batch, k, n)), options), ("softmax", (x,), options)]
-        q, keys = (meta(batch, 1, length, 1 + k % 256) for length in (m, n))
+        calls = [
+            ("matmul_softmax", (meta(batch, m, k, dtype=dtype), meta(batch, k, n, dtype=dtype)), options),
+            ("softmax", (x,), options),
+        ]
+        q, keys = (meta(batch, 1, length, 1 + k % 256, dtype=dtype) for length in (m, n))
         calls.append(("attention", (q, keys, keys), {name: options[name] for name in ("bias", "mask", "causal")}))
         for call in [*calls, ("softmax", (x, 1), {})]:
             lowered = lower(describe_call(*call), device)
             problem = lowered.pieces[0].problem
-            plan = plan_of(choose(problem, device)[0])
+            config = choose(problem, device)[0]
+            plan = plan_of(config)
             values = plan.resolve(problem.values(device))
             assert not plan.unmet(values) and Plan.from_data(json.loads(json.dumps(asdict(plan)))) == plan
             for launch in plan.launches:
@@ -144,8 +190,8 @@ def test_any_problem_gets_a_plan_that_fits(seed):
                 assert 0 < blocks < 2**31 and 0 < threads <= 1024 and threads % 32 == 0
                 assert blocks % evaluate(launch.cluster, values) == 0
                 assert evaluate(launch.shared_bytes, values) <= device.shared_bytes
-                assert blocks <= device.sms or not launch.cooperative
-            result_bytes = batch * m * n * (4 if call[2].get("out_dtype") else 2)
+                assert blocks <= device.sms * getattr(config, "blocks", 1) or not launch.cooperative
+            result_bytes = batch * m * n * (4 if call[2].get("out_dtype") else call[1][0].element_size())
             assert evaluate(plan.workspace_bytes, values) <= 0.05 * result_bytes + 2**20
 
 
