@@ -10,6 +10,7 @@ import pytest
 from cutlass_library import DataType
 
 from softfuse import cache, compiler
+from softfuse.kernel import MissingKernel
 from softfuse.problem import Spec
 from softfuse.rows.config import RowConfig
 
@@ -86,7 +87,7 @@ def test_a_home_that_cannot_be_written(tmp_path, monkeypatch, caplog):
 
 def test_compiling_can_be_forbidden(monkeypatch):
     monkeypatch.setenv("SOFTFUSE_JIT", "0")
-    with pytest.raises(compiler.CompileError, match=r"SOFTFUSE_JIT=0 .* softmax f16"):
+    with pytest.raises(MissingKernel, match=r"SOFTFUSE_JIT=0 .* softmax f16"):
         get()
     monkeypatch.delenv("SOFTFUSE_JIT")
     cubin = get()
