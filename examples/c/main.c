@@ -58,14 +58,16 @@ static void run(const char* name, softfuse_arguments* call, int64_t out_columns)
   unsigned long long checksum = 0;
   for (size_t i = 0; i < count; ++i) checksum += bits[i] * (i % 251 + 1);
   free(bits);
-  printf("%s: checksum %llu, %.1f us a call, of which the host takes %.1f\n", name, checksum, total / kCalls, host / kCalls);
+  printf("%s: checksum %llu, %.1f us a call, of which the host takes %.1f\n", name, checksum, total / kCalls,
+         host / kCalls);
 }
 
 int main(void) {
   CUdevice device;
   CUcontext context;
-  require(cuInit(0) || cuDeviceGet(&device, 0) || cuDevicePrimaryCtxRetain(&context, device) || cuCtxSetCurrent(context),
-          "no GPU was found");
+  require(
+      cuInit(0) || cuDeviceGet(&device, 0) || cuDevicePrimaryCtxRetain(&context, device) || cuCtxSetCurrent(context),
+      "no GPU was found");
 
   softfuse_arguments maps = SOFTFUSE_ARGUMENTS(SOFTFUSE_MATMUL_SOFTMAX);
   maps.batch = 16, maps.m = maps.n = 4096, maps.k = 64, maps.scale = 0.125f;

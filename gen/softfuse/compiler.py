@@ -10,7 +10,7 @@ import cutlass_library
 from cuda import pathfinder
 from cuda.bindings import nvjitlink, nvrtc
 
-INSTALL_HINT = 'pip install "cuda-toolkit[nvrtc,cudart,cccl,crt,nvjitlink]>=13,<14"'
+INSTALL_HINT = 'pip install "cuda-toolkit[nvrtc,cudart,cccl,crt,nvjitlink]>=13,<13.3"'
 
 # Under NVRTC, CuTe and newer CCCLs both declare std::tuple_size, differently. This is the guard of CCCL's header.
 _CUTE_DECLARES_TUPLES = "-D_CUDA_STD___TUPLE_STRUCTURED_BINDINGS_H"

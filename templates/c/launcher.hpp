@@ -29,19 +29,22 @@ struct Work {
 
   template <class... T>
   void pack(T... members) {
-    ((packed = round_up(packed, sizeof(T)), std::memcpy(arguments + packed, &members, sizeof(T)), packed += sizeof(T)), ...);
+    ((packed = round_up(packed, sizeof(T)), std::memcpy(arguments + packed, &members, sizeof(T)), packed += sizeof(T)),
+     ...);
   }
 
-  void pack_map(Int address, int element_bytes, const Int (&sizes)[5], const Int (&strides)[4], const cuuint32_t (&box)[5]) {
+  void pack_map(Int address, int element_bytes, const Int (&sizes)[5], const Int (&strides)[4],
+                const cuuint32_t (&box)[5]) {
     const cuuint32_t steps[5] = {1, 1, 1, 1, 1};
     cuuint64_t axes[9];
     std::copy(strides, strides + 4, std::copy(sizes, sizes + 5, axes));
     // Both enumerations count up by doubling sizes.
     const auto type = CUtensorMapDataType(CU_TENSOR_MAP_DATA_TYPE_UINT8 + ceil_log2(element_bytes));
     const auto swizzle = CUtensorMapSwizzle(CU_TENSOR_MAP_SWIZZLE_NONE + ceil_log2(box[0] * element_bytes / 16));
-    const CUresult result = cuTensorMapEncodeTiled(
-        reinterpret_cast<CUtensorMap*>(arguments + packed), type, 5, reinterpret_cast<void*>(address), axes, axes + 5, box,
-        steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const CUresult result = cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(arguments + packed), type, 5,
+                                                   reinterpret_cast<void*>(address), axes, axes + 5, box, steps,
+                                                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                                   CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     packed += sizeof(CUtensorMap);
     if (result) error = result;
   }
@@ -83,10 +86,13 @@ struct Kernel {
     if (ready_devices & bit) return CUDA_SUCCESS;
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&lock);
-    CUresult error = library ? CUDA_SUCCESS : cuLibraryLoadData(&library, code, nullptr, nullptr, 0, nullptr, nullptr, 0);
+    CUresult error =
+        library ? CUDA_SUCCESS : cuLibraryLoadData(&library, code, nullptr, nullptr, 0, nullptr, nullptr, 0);
     for (int i = 0; i < kMostLaunches && work.launches[i].entry && !error; ++i) {
       if (!functions[i]) error = cuLibraryGetKernel(&functions[i], library, work.launches[i].entry);
-      if (!error) error = cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, v.shared_bytes, functions[i], device);
+      if (!error)
+        error =
+            cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, v.shared_bytes, functions[i], device);
       if (!error && largest_cluster > 8)
         error = cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1, functions[i], device);
     }
@@ -100,7 +106,8 @@ struct LaunchConfig : CUlaunchConfig {
   CUlaunchAttribute list[3];
 
   LaunchConfig(const Launch& launch, CUstream stream)
-      : CUlaunchConfig{unsigned(launch.blocks), 1, 1, unsigned(launch.threads), 1, 1, unsigned(launch.shared_bytes), stream, list} {
+      : CUlaunchConfig{unsigned(launch.blocks),       1,      1,   unsigned(launch.threads), 1, 1,
+                       unsigned(launch.shared_bytes), stream, list} {
     if (launch.cluster > 1) add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {unsigned(launch.cluster), 1, 1};
   }
 
@@ -120,13 +127,15 @@ class Call {
   softfuse_status choose(Kernel (&kernels)[kCount], const softfuse_arguments* arguments) {
     if (const softfuse_status status = v.read(arguments)) return status;
     if (cuCtxGetDevice(&device)) return SOFTFUSE_NO_CONTEXT;
-    const int capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    const int capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                           attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     const int sms = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
     v.shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
     softfuse_status refusal = SOFTFUSE_NO_KERNEL;
     for (const bool picky : {true, false})
       for (Kernel& each : kernels) {
-        if (!each.spec.matches(v) || (each.as_ptx ? capability < each.capability : capability != each.capability)) continue;
+        if (!each.spec.matches(v) || (each.as_ptx ? capability < each.capability : capability != each.capability))
+          continue;
         if (!each.spec.has_its_inputs(v.given)) return SOFTFUSE_BAD_SCORE_MOD;
         refusal = SOFTFUSE_CANNOT_SERVE, kernel = &each;
         if (picky && !each.chosen_for(v)) continue;
@@ -189,7 +198,8 @@ class Call {
     if (!std::equal(question, question + 5, asked)) {
       const LaunchConfig config(launch, nullptr);
       work.error = launch.cluster > 1 ? cuOccupancyMaxActiveClusters(&count, function, &config)
-                                      : cuOccupancyMaxActiveBlocksPerMultiprocessor(&count, function, launch.threads, launch.shared_bytes);
+                                      : cuOccupancyMaxActiveBlocksPerMultiprocessor(&count, function, launch.threads,
+                                                                                    launch.shared_bytes);
       std::copy(question, question + 5, asked);
       if (work.error) asked[0] = 0;
     }
@@ -200,14 +210,20 @@ class Call {
 const char* status_message(softfuse_status status) {
   switch (status) {
     case SOFTFUSE_OK: return "success";
-    case SOFTFUSE_BAD_STRUCT: return "a pointer is null, or `size` is not that of softfuse_arguments. Start from SOFTFUSE_ARGUMENTS";
-    case SOFTFUSE_BAD_SIZE: return "sizes must be 1 or more, key_heads must divide heads, and n, k and batch * heads * m must be below 2**31";
-    case SOFTFUSE_BAD_OPTION: return "op, causal, log or tf32 is out of range, a scale is not finite, or lengths needs SOFTFUSE_CACHE_END";
-    case SOFTFUSE_BAD_TENSOR: return "a tensor is missing or misaligned, or has a wrong dtype, a negative stride, or as a result a stride of 0";
+    case SOFTFUSE_BAD_STRUCT:
+      return "a pointer is null, or `size` is not that of softfuse_arguments. Start from SOFTFUSE_ARGUMENTS";
+    case SOFTFUSE_BAD_SIZE:
+      return "sizes must be 1 or more, key_heads must divide heads, and n, k and batch * heads * m must be below 2**31";
+    case SOFTFUSE_BAD_OPTION:
+      return "op, causal, log or tf32 is out of range, a scale is not finite, or lengths needs SOFTFUSE_CACHE_END";
+    case SOFTFUSE_BAD_TENSOR:
+      return "a tensor is missing or misaligned, or has a wrong dtype, a negative stride, or as a result a stride of 0";
     case SOFTFUSE_BAD_SCORE_MOD: return "the score_mod lacks its captures or its numbers";
     case SOFTFUSE_BAD_WORKSPACE: return "the workspace is too small, or not aligned to 16 bytes";
-    case SOFTFUSE_NO_KERNEL: return "the library has no kernel for this operation, these dtypes and options, and this GPU";
-    case SOFTFUSE_CANNOT_SERVE: return "no kernel in the library can serve these sizes and strides. Its header lists what each needs";
+    case SOFTFUSE_NO_KERNEL:
+      return "the library has no kernel for this operation, these dtypes and options, and this GPU";
+    case SOFTFUSE_CANNOT_SERVE:
+      return "no kernel in the library can serve these sizes and strides. Its header lists what each needs";
     case SOFTFUSE_NO_CONTEXT: return "no CUDA context is current in this thread";
     case SOFTFUSE_DRIVER_ERROR: return "the CUDA driver could not load or launch the kernel";
   }

@@ -61,7 +61,7 @@ typedef struct {
   softfuse_tensor a, b;              /* matmul_softmax: [m, k] and [k, n] */
   softfuse_tensor x;                 /* softmax: [m, n] */
   softfuse_tensor query, key, value; /* attention: [m, k], [n, k] and [n, value_depth] */
-  softfuse_tensor out;               /* [m, n], or attention's [m, value_depth]. It may be x or bias, and must overlap no other */
+  softfuse_tensor out; /* [m, n], or attention's [m, value_depth]. It may be x or bias, and must overlap no other */
 
   softfuse_tensor bias, mask, probs; /* optional, [m, n] */
   softfuse_tensor lengths, sink, lse; /* optional, [m, 1] */

@@ -46,8 +46,9 @@ struct Mailbox {
 
   SOFTFUSE_DEVICE void publish(int tile, const Stats (&own)[2]) const {
     const Message message(own, lap_sign);
-    asm volatile("{.reg .pred leads; setp.ne.b32 leads, %3, 0; @leads st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};}" ::
-                     "l"(messages + tile * kTileBytes), "l"(message.rows[0]), "l"(message.rows[1]), "r"(int(leads_quad())));
+    asm volatile("{.reg .pred leads; setp.ne.b32 leads, %3, 0; @leads st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};}"
+                 :: "l"(messages + tile * kTileBytes), "l"(message.rows[0]), "l"(message.rows[1]),
+                    "r"(int(leads_quad())));
   }
 };
 

@@ -107,7 +107,8 @@ struct Mainloop {
       if constexpr (P::kBKMajor) {
         const int own = P::kCluster > 1 ? rank * P::kBoxRows : 0;
         SOFTFUSE_UNROLL
-        for (int x = 0; x < P::kColumns / P::kCluster; x += P::kBoxRows) copy(to + (own + x) * kDepth, k, column + own + x);
+        for (int x = 0; x < P::kColumns / P::kCluster; x += P::kBoxRows)
+          copy(to + (own + x) * kDepth, k, column + own + x);
       } else {
         constexpr int kWidth = cute::size<0>(typename Collective::SmemLayoutAtomB{});
         const int own = P::kCluster > 1 ? rank * kDepth / P::kCluster : 0;

@@ -82,7 +82,8 @@ struct StripLoad {
     for (unsigned unit = lane(); unit < units; unit += 32) {
       const int row = spans.dense ? 0 : unit / kUnits;
       const int at = 16 * (unit - row * kUnits) - misalignment(spans.global(row));
-      if (at < spans.bytes) copy_unit_async(buffer + spans.offset(row) + at, spans.global(row) + at, min(spans.bytes - at, 16));
+      if (at < spans.bytes)
+        copy_unit_async(buffer + spans.offset(row) + at, spans.global(row) + at, min(spans.bytes - at, 16));
     }
   }
 

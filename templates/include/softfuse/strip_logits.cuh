@@ -69,7 +69,8 @@ struct StripLogits {
     // The scale can stay pending if it keeps the order of the values and cannot overflow them.
     const bool pending = !P::kBiased && !P::kModified && scale > 0x1p-30f && scale < 0x1p30f;
     x.unit = pending ? scale : 1.f;
-    if (P::kBiased || P::kModified || rarely(!pending)) x.each([&](float& value, int, int) { value = scaled(value, scale); });
+    if (P::kBiased || P::kModified || rarely(!pending))
+      x.each([&](float& value, int, int) { value = scaled(value, scale); });
     if constexpr (P::kModified) {
       const Batch batch(p, strip.batch);
       const Position rows[2] = {{p, batch, strip.row + row_in_strip(0)}, {p, batch, strip.row + row_in_strip(1)}};

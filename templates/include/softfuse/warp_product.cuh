@@ -63,7 +63,8 @@ struct OperandTile {
       const int own_row = row_in_strip(0), own_k = first_own_column();
       SOFTFUSE_UNROLL
       for (int i = 0; i < 4; ++i)
-        pairs[i] = kKMajor ? as<float2>(at(i, own_row, own_k)) : float2{*at(i, own_k, own_row), *at(i, own_k + 1, own_row)};
+        pairs[i] =
+            kKMajor ? as<float2>(at(i, own_row, own_k)) : float2{*at(i, own_k, own_row), *at(i, own_k + 1, own_row)};
     }
   }
 
@@ -109,7 +110,8 @@ SOFTFUSE_DEVICE void add_float_product(const Tf32Pair* left, const Tf32Pair* rig
     for (int e = 0; e < 4; ++e) part[e] = fabsf(part[e]) < -minus_infinity() ? part[e] : 0;
   }
   SOFTFUSE_UNROLL
-  for (int i = 0; i < kSteps; ++i) add_tf32<P>(left[2 * i].high, left[2 * i + 1].high, right[i].high, P::kTf32 ? x : part);
+  for (int i = 0; i < kSteps; ++i)
+    add_tf32<P>(left[2 * i].high, left[2 * i + 1].high, right[i].high, P::kTf32 ? x : part);
   SOFTFUSE_UNROLL
   for (int e = 0; e < 4 && !P::kTf32; ++e) x[e] += part[e];
 }
