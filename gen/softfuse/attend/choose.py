@@ -23,7 +23,7 @@ def choose(problem: Problem, device: Device) -> tuple[AttentionConfig, str]:
     accesses = {name: best_access(name, size, values, portable=portable) for name, size in spec.sizes.items()}
     out = best_access("out", size, values, width="value_depth", portable=portable)
     accesses["out"] = out if portable or out == Access.BOXES else Access.STRIDED
-    base = AttentionConfig(spec, depth, columns=0, warps=0, stages=0, portable=portable, **accesses)
+    base = AttentionConfig(spec, depth, columns=0, warps=0, stages=0, portable=portable, blocks=1, **accesses)
 
     widths = (*_COLUMNS, *(wide for wide in _ONE_STEP_COLUMNS if wide >= problem.n and size == 2))
     shapes = product((16, *widths), (1, 2, 4, 8)) if portable else product(widths, (4, 8, 12))
