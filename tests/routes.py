@@ -24,6 +24,10 @@ def poison(op, *args, **kwargs):
         tensor.fill_(torch.nan)
 
 
+def meta(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 def shifted(tensor, elements):
     """A contiguous copy that starts that many elements into its buffer."""
     buffer = tensor.new_empty(tensor.numel() + elements)

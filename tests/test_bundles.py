@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import softfuse
-from softfuse import lookup
+from routes import meta
+from softfuse import driver, lookup
 from softfuse.cli import main
 from softfuse.kernel import MissingKernel
 from softfuse.operations import choose
@@ -24,10 +25,6 @@ from softfuse.ship.select import select
 
 FIRST = Path(__file__).with_name("bundle-format-1")
 SMALL = '[[kernel]]\nop = "softmax"\nm = 100\nn = 77\n'
-
-
-def meta(*shape, dtype=torch.float16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def problem_of(op, *inputs, **options):
@@ -80,7 +77,7 @@ def test_the_first_format_still_opens_and_plans(first, no_jit, capsys):
 
 @pytest.mark.gpu
 def test_a_bundle_runs_without_a_compiler(first, no_jit, tmp_path):
-    if softfuse.driver.gpu(0).device.architecture != "sm_90a":
+    if driver.gpu(0).device.architecture != "sm_90a":
         pytest.skip("the bundle is for Hopper")
     script = """
 import sys, softfuse
@@ -107,7 +104,7 @@ def test_a_wheel_is_found_once_installed_and_needs_no_jinja(tmp_path, monkeypatc
 import sys
 from softfuse import launch, problem
 from softfuse.ship.call import Call
-assert launch.find(Call("softmax", m=100, n=77).problem(problem.HOPPER, "auto"), problem.HOPPER, "auto").cubin
+assert launch.find(Call("softmax", m=100, n=77).problem(problem.HOPPER), problem.HOPPER, "auto").cubin
 sys.exit(bool({"jinja2", "softfuse.compiler", "torch"} & set(sys.modules)))
 """
     subprocess.run(
@@ -156,6 +153,19 @@ def test_a_range_serves_every_size_in_it_and_mostly_with_the_best_kernel(tmp_pat
         found = next(kernel for kernel in kernels if kernel.suits(problem.values(HOPPER)))
         best += found.strategy == choose(problem, HOPPER)[0].strategy
     assert best >= 85
+
+
+@pytest.mark.parametrize(
+    ("strategy", "widest"), [("direct", 512), ("resident", 256), ("resweep", 999), ("exchange", 999)]
+)
+def test_a_range_serves_every_size_with_a_named_strategy(tmp_path, strategy, widest):
+    ranges = f"m = {{ min = 1, max = 600 }}\nn = {{ min = 1, max = {widest} }}\nk = {{ min = 8, max = 128 }}\n"
+    chosen = select(entries(tmp_path, f'[[kernel]]\nop = "matmul_softmax"\nstrategy = "{strategy}"\n{ranges}'))
+    rng = random.Random(0)
+    for _ in range(200):
+        m, n, k = rng.randint(1, 600), rng.randint(1, widest), rng.randint(8, 128)
+        values = problem_of("matmul_softmax", meta(m, k), meta(n, k).mT, strategy=strategy).values(HOPPER)
+        assert any(kernel.serves(values) for _, kernel in chosen), (m, n, k)
 
 
 @pytest.mark.parametrize(
@@ -234,6 +244,12 @@ def test_build_leaves_a_strangers_manifest_alone(tmp_path, capsys):
     (tmp_path / "manifest.json").write_text("{}")
     assert main(["build", str(tmp_path / "list.toml"), "-o", str(tmp_path)]) == 1
     assert "was not written by softfuse" in capsys.readouterr().err and (tmp_path / "manifest.json").read_text() == "{}"
+
+
+def test_a_c_library_with_gradients_is_refused_before_compiling(tmp_path, capsys, no_jit):
+    entries(tmp_path, SMALL.replace("softmax", "softmax_backward"))
+    assert main(["build", str(tmp_path / "list.toml"), "-o", str(tmp_path / "out"), "--library"]) == 1
+    assert "the C interface has no softmax_backward" in capsys.readouterr().err
 
 
 def test_clearing_the_cache_leaves_other_files(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import softfuse
-from softfuse import compiler
+from softfuse import compiler, driver
 from softfuse.cli import main
 from softfuse.expr import evaluate
 from softfuse.operations import choose, plan_of
@@ -99,7 +99,7 @@ def library(tmp_path_factory):
 
 
 def arguments_for(call, addresses):
-    problem = call.problem(HOPPER, "auto")
+    problem = call.problem(HOPPER)
     op = ["matmul_softmax", "softmax", "attention"].index(call.op)
     sizes = call.batch, call.heads, call.key_heads, call.m, call.n, call.k
     arguments = Arguments(ctypes.sizeof(Arguments), op, 0.25, 2.0, *sizes, causal=call.causal)
@@ -238,7 +238,7 @@ def test_the_c_example_compiles_against_the_cmake_package(library, tmp_path):
 @needs_nvcc
 @pytest.mark.gpu
 def test_the_c_example_gives_pythons_bits(tmp_path):
-    if softfuse.driver.gpu(0).device.architecture != "sm_90a":
+    if driver.gpu(0).device.architecture != "sm_90a":
         pytest.skip("the example's list is for Hopper")
     assert main(["build", str(ROOT / "examples/kernels.toml"), "-o", str(tmp_path / "kernels"), "--library"]) == 0
     cmake(ROOT / "examples/c", tmp_path, f"-DCMAKE_PREFIX_PATH={tmp_path / 'kernels'}")

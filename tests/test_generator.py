@@ -17,6 +17,7 @@ import torch
 from cutlass_library import DataType
 
 import softfuse
+from routes import meta
 from softfuse import compiler
 from softfuse.expr import evaluate
 from softfuse.layout import Strided, fit
@@ -29,10 +30,6 @@ from softfuse.render import render
 from softfuse.ship.call import Call
 
 ROOT = Path(__file__).parents[1]
-
-
-def meta(*shape, dtype=torch.float16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def gemm(batch, m, n, k, dtype=torch.float16, **options):
@@ -110,7 +107,7 @@ def test_workload_kernels_fit_their_gpus(call):
     """Each workload on Hopper and on one other GPU. A few kernels at their register cap spill up to six words."""
     others = [device for device in DEVICES.values() if device != HOPPER]
     for device in (HOPPER, others[(call.m + call.n + call.k + call.batch) % len(others)]):
-        problem = call.problem(device, "auto")
+        problem = call.problem(device)
         config = choose(problem, device)[0]
         report, plan = compiled(config, device.architecture), plan_of(config)
         values = plan.resolve(problem.values(device))
@@ -123,7 +120,7 @@ def test_workload_kernels_fit_their_gpus(call):
 def test_float32_compiles_for_every_architecture(architecture, op):
     device = ARCHITECTURES[architecture]
     call = Call(op, "float32", batch=9, m=300, n=999, k=64, bias="full", tf32=device.capability in (86, 90, 120))
-    code, _ = compiler.compile_source(render(choose(call.problem(device, "auto"), device)[0]), architecture)
+    code, _ = compiler.compile_source(render(choose(call.problem(device), device)[0]), architecture)
     assert b".target sm_80" in code if device.as_ptx else code.startswith(b"\x7fELF")
 
 

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from softfuse.kernel import Kernel, MissingKernel, may_compile
-from softfuse.operations import Config, choose, describe, plan_of
+from softfuse.operations import Config, choose, kernel_of
 from softfuse.problem import Device, Problem
 from softfuse.ship import bundle
 from softfuse.ship.call import Call
@@ -36,5 +36,4 @@ def _generated(config: Config, architecture: str) -> Kernel:
     # Imported here, so that bundles need neither Jinja nor a compiler.
     from softfuse import cache as kernel_cache
 
-    compiled = kernel_cache.cubin(config, architecture)
-    return Kernel(config.spec, architecture, config.strategy, describe(config), plan_of(config), cubin=compiled)
+    return kernel_of(config, architecture, cubin=kernel_cache.cubin(config, architecture))

@@ -5,7 +5,8 @@ from cutlass_library import DataTypeNames
 from softfuse.attend import choose as attention_rules
 from softfuse.attend.config import AttentionConfig
 from softfuse.attend.plan import attention_plan
-from softfuse.expr import evaluate
+from softfuse.expr import Expr, evaluate
+from softfuse.kernel import Kernel
 from softfuse.matmul import choose as matmul_rules
 from softfuse.matmul.config import TileConfig
 from softfuse.matmul.direct import DirectConfig, direct_plan
@@ -48,6 +49,10 @@ def describe(config: Config) -> str:
     words = [spec.op, f"{DataTypeNames[spec.dtype]} -> {DataTypeNames[spec.out_dtype]}", *["log"] * spec.log]
     words += ["in TF32"] * spec.tf32 + ["with a score_mod"] * bool(spec.score_mod)
     return f"{' '.join(words)}, {config.strategy}: {config.summary}"
+
+
+def kernel_of(config: Config, architecture: str, chosen_for: Expr = "1", cubin: bytes = b"") -> Kernel:
+    return Kernel(config.spec, architecture, config.strategy, describe(config), plan_of(config), chosen_for, cubin)
 
 
 def plan_of(config: Config) -> Plan:

@@ -112,14 +112,11 @@ class Device:
         """The same GPU, running only what every GPU from Ampere on can."""
         return replace(self, capability=80, largest_cluster=1, as_ptx=True)
 
-    def blocks_with_registers(self, warps: int, registers: int) -> int:
-        """For an estimate of a thread's need. Blackwell's code takes more for the same source."""
-        registers += 24 * (self.capability >= 100)
-        return 2048 // (warps * min(256, round_up(registers, 8)))
-
-    def blocks_per_sm(self, shared_bytes: int) -> int:
-        """That there is shared memory for. The driver keeps 1 KB for each."""
-        return (self.shared_bytes + 1024) // (shared_bytes + 1024)
+    def blocks_per_sm(self, shared_bytes: int, warps: int, registers: int) -> int:
+        """As many as have shared memory and registers, for an estimate of a thread's need."""
+        registers += 24 * (self.capability >= 100)  # Blackwell's code takes more for the same source
+        by_memory = (self.shared_bytes + 1024) // (shared_bytes + 1024)  # the driver keeps 1 KB for each
+        return min(by_memory, 2048 // (warps * min(256, round_up(registers, 8))))
 
 
 # What kernels are generated for when there is no GPU to ask.

@@ -190,7 +190,7 @@ class Call {
     return false;
   }
 
-  // The query costs as much as a launch, so each thread remembers its last answer.
+  // To keep this query off a warm call, each thread remembers its last answer.
   Int blocks_at_once(CUfunction function, const Launch& launch) {
     static thread_local Int asked[5];
     static thread_local int count;

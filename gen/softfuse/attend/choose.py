@@ -43,7 +43,7 @@ def _cost(config: AttentionConfig, values: Values, device: Device) -> float:
     resolved = plan.resolve(values)
     blocks, shared = (evaluate(term, resolved) for term in (plan.launches[0].blocks, plan.launches[0].shared_bytes))
     in_turn = ceil_div(blocks, values["sms"])
-    at_once = max(1, min(config.blocks, device.blocks_per_sm(shared), in_turn))
+    at_once = max(1, min(device.blocks_per_sm(shared, config.warps, config.registers), in_turn))
     # A tile has a fixed cost. Without TMA, fetching it costs half of a warpgroup's arithmetic.
     groups = config.warps / 4
     work = resolved["tiles"] * (

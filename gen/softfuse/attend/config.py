@@ -80,9 +80,7 @@ class AttentionConfig:
         return query + scores + output + 44 + 8 * len(self.spec.sizes) + operands
 
     def on(self, device: Device) -> "AttentionConfig":
-        """With as many blocks as have registers and shared memory."""
-        by_registers = device.blocks_with_registers(self.warps, self.registers)
-        return replace(self, blocks=min(by_registers, device.blocks_per_sm(self.shared_bytes)))
+        return replace(self, blocks=device.blocks_per_sm(self.shared_bytes, self.warps, self.registers))
 
     @property
     def summary(self) -> str:

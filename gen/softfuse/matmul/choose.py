@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from softfuse.expr import Expr, Values, ceil_div, evaluate, round_up
-from softfuse.matmul.config import RESIDENT_COLUMNS, TileConfig
+from softfuse.matmul.config import RESIDENT_COLUMNS, TileConfig, fills_bands, inbox_size
 from softfuse.matmul.direct import DIRECT_COLUMNS, DirectConfig, direct_config, direct_plan
 from softfuse.matmul.plan import tile_plan
 from softfuse.matmul.portable import WIDEST_RESIDENT, PortableConfig, portable_base, portable_candidates
@@ -124,8 +124,7 @@ def _candidates(base: TileConfig, values: Values) -> Iterator[TileConfig]:
             for groups in range(_most_groups(mainloop, columns, values), 1, -1):
                 tile = replace(mainloop, columns=columns, groups=groups)
                 if tile.strategy == "exchange":
-                    wanted = ceil_div(values["n"], 4 * columns)
-                    tile = replace(tile, inbox_size=min(round_up(wanted, 2), _largest_inbox(tile)))
+                    tile = replace(tile, inbox_size=inbox_size(values["n"], columns, _largest_inbox(tile)))
                 yield tile
                 yield replace(tile, b_slots=1) if tile.held_stages else replace(tile, one_courier=True)
 
@@ -139,8 +138,7 @@ def _mainloops(base: TileConfig, values: Values) -> Iterator[TileConfig]:
         return
 
     def fills(tiles: int) -> bool:
-        """Whether bands of that many tiles leave few of them without rows."""
-        return base.strategy != "resident" and round_up(row_tiles, tiles) <= 1.125 * row_tiles
+        return base.strategy != "resident" and fills_bands(values["m"], tiles)
 
     # Behind a deep K the epilogue has time to spare, and a buffer is better spent on the ring.
     base = replace(base, one_courier=k_stages >= 16)
@@ -180,7 +178,7 @@ def _widths(base: TileConfig, values: Values) -> list[int]:
 
 
 def _largest_inbox(tile: TileConfig) -> int:
-    """The messages that a thread of `exchange` has registers for. A quad takes four times as many at once."""
+    """The messages that a thread of `exchange` has registers for."""
     if tile.groups > 2 or tile.columns > 224 or size_of(tile.spec.out_dtype) == 4:
         return 4
     return 6 if tile.columns > 192 else 8

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from softfuse.expr import round_up
+from softfuse.expr import ceil_div, round_up
 from softfuse.problem import Spec, size_of
 from softfuse.staging import STRIP_ROWS, TILE_ROWS, Access, Staging
 
@@ -13,6 +13,16 @@ _SIGNAL_BYTES = 512  # room for a block's barriers
 
 # A short list keeps the number of kernels down.
 RESIDENT_COLUMNS = (16, 32, 48, 64, 80, 96, 128, 160, 200, 256, 320, 384)
+
+
+def fills_bands(m: int, tiles: int) -> bool:
+    """Whether bands of that many tiles leave few of them without rows."""
+    return round_up(m, tiles * TILE_ROWS) <= 1.125 * round_up(m, TILE_ROWS)
+
+
+def inbox_size(n: int, columns: int, most: int) -> int:
+    """The messages that a thread of `exchange` takes at once. A quad's four lanes share out a row's tiles."""
+    return min(most, round_up(ceil_div(n, 4 * columns), 2))
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from softfuse.expr import Values, ceil_div, round_up
-from softfuse.matmul.config import RESIDENT_COLUMNS, TileConfig
+from softfuse.expr import Values, round_up
+from softfuse.matmul.config import RESIDENT_COLUMNS, TileConfig, fills_bands, inbox_size
 from softfuse.problem import Device, Spec, size_of
 from softfuse.staging import TILE_ROWS, padded_tile_bytes
 
@@ -53,18 +53,16 @@ def portable_candidates(base: PortableConfig, values: Values, device: Device) ->
             return
         base = replace(base, columns=round_up(next(columns for columns in RESIDENT_COLUMNS if columns >= n), 16))
     if base.strategy == "exchange":
-        base = replace(base, inbox_size=min(6, round_up(ceil_div(n, 4 * base.columns), 2)))
-    row_tiles = ceil_div(values["m"], TILE_ROWS)
-    fills = round_up(row_tiles, 2) <= 1.125 * row_tiles
-    configs = [with_blocks(replace(base, groups=groups, abreast=groups), device) for groups in (1, 2)[: 1 + fills]]
+        base = replace(base, inbox_size=inbox_size(n, base.columns, 6))
+    counts = (1, 2) if fills_bands(values["m"], 2) else (1,)
+    configs = [with_blocks(replace(base, groups=groups, abreast=groups), device) for groups in counts]
     sharing = 1.6 if values["k"] > 2 * base.stage_depth else 0.9
     yield from sorted((c for c in configs if c.blocks), key=lambda c: -c.blocks * c.groups * sharing**c.groups)
 
 
 def with_blocks(config: PortableConfig, device: Device) -> PortableConfig:
-    """As many as have registers and shared memory."""
     spec = config.spec
     waiting = config.columns * size_of(spec.out_dtype) // 8 + 5 * config.inbox_size if config.inbox_size else 0
     registers = config.columns // 2 + waiting + 40 + 48 * (size_of(spec.dtype) == 4 and not spec.tf32)
-    by_registers = device.blocks_with_registers(4 * config.groups, max(96, registers + 16 * (not waiting)))
-    return replace(config, blocks=min(by_registers, device.blocks_per_sm(config.shared_bytes)))
+    registers = max(96, registers + 16 * (not waiting))
+    return replace(config, blocks=device.blocks_per_sm(config.shared_bytes, 4 * config.groups, registers))

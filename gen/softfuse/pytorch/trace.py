@@ -154,7 +154,7 @@ _UNUSED_GRAPH = fx.Graph()
 
 
 class Tracer(fx.proxy.GraphAppendingTracer):
-    """Records steps in the place of graph nodes, which cost ten times as much."""
+    """Records steps in the place of graph nodes, which are slow to make."""
 
     def __init__(self) -> None:
         super().__init__(_UNUSED_GRAPH)

@@ -25,6 +25,7 @@ def build(path: Path, output: Path, wheel: bool = False, library: bool = False, 
     folder.check(output, {bundle.MANIFEST: None})
     if library:
         c_library.compiler_command()
+        c_library.check_operations(entry.call.op for entry in entries)
     chosen = select(entries)
     work = list(dict.fromkeys((config, kernel.architecture) for config, kernel in chosen))
     processes = min(len(work), jobs or len(os.sched_getaffinity(0)))

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from softfuse import compiler
@@ -14,10 +15,14 @@ from softfuse.render import render_file
 from softfuse.ship import folder
 
 
+def check_operations(operations: Iterable[str]) -> None:
+    if "softmax_backward" in operations:
+        raise ValueError("the C interface has no softmax_backward. Leave it out of the list")
+
+
 def sources(name: str, kernels: dict[str, Kernel]) -> dict[str, bytes]:
     """The headers and the launcher. It takes each kernel's code from `<key>.cubin` on the assembler's path."""
-    if any(kernel.spec.op == "softmax_backward" for kernel in kernels.values()):
-        raise ValueError("the C interface has no softmax_backward. Leave it out of the list")
+    check_operations(kernel.spec.op for kernel in kernels.values())
     programs = list(dict.fromkeys(kernel.spec.score_mod for kernel in kernels.values() if kernel.spec.score_mod))
     # PTX runs on any GPU, so it comes after the cubins.
     ordered = dict(sorted(kernels.items(), key=lambda item: ARCHITECTURES[item[1].architecture].as_ptx))

@@ -64,11 +64,12 @@ class Call:
             self.score_mod,
         )
 
-    def problem(self, device: Device, strategy: str) -> Problem:
+    def problem(self, device: Device) -> Problem:
         """With operands padded where the PyTorch API would copy them."""
         plain = self._problem(())
         operands = () if self.op in ROW_OPS else INPUTS[self.op]
-        return self._problem(tuple(name for name in operands if not reads_in_place(name, plain, device, strategy)))
+        padded = tuple(name for name in operands if not reads_in_place(name, plain, device, self.strategy))
+        return self._problem(padded)
 
     def _problem(self, padded: tuple[str, ...]) -> Problem:
         spec, key_heads = self.spec, self.key_heads or self.heads

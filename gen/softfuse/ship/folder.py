@@ -15,12 +15,8 @@ def check(folder: Path, files: dict[str, bytes | None]) -> set[tuple[str, str]]:
         path = folder / name
         if not path.exists(follow_symlinks=False):
             continue
-        ours = (
-            path.is_file()
-            and not path.is_symlink()
-            and (path.read_bytes() == content or _line(path.read_bytes(), name) in written)
-        )
-        if not ours:
+        found = path.read_bytes() if path.is_file() and not path.is_symlink() else None
+        if found is None or (found != content and _line(found, name) not in written):
             raise FileExistsError(
                 f"{path} was not written by softfuse, or has been edited. Move it, or choose another folder"
             )

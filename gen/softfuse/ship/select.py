@@ -7,7 +7,7 @@ from math import prod
 
 from softfuse.expr import Values, ceil_div, ceil_pow2, round_up
 from softfuse.kernel import Kernel
-from softfuse.operations import Config, choose, describe, plan_of
+from softfuse.operations import Config, choose, kernel_of
 from softfuse.problem import ARCHITECTURES
 from softfuse.ship.call import Call
 from softfuse.ship.kernel_list import MOST_KERNELS, Entry, ListError
@@ -32,7 +32,7 @@ def select(entries: list[Entry]) -> list[tuple[Config, Kernel]]:
     for number, entry in enumerate(entries):
         device = ARCHITECTURES[entry.architecture]
         for call, least, rank in _trials(entry):
-            problem = call.problem(device, call.strategy)
+            problem = call.problem(device)
             config = choose(problem, device, call.strategy)[0]
             choice = choices.setdefault((config, entry.architecture, rank == 2), _Choice(problem.values(device), rank))
             choice.rank = min(choice.rank, rank)
@@ -58,8 +58,7 @@ def _kernel(config: Config, architecture: str, choice: _Choice) -> Kernel:
         " and ".join(f"{low} <= {key} and {key} <= {high}" for key, (low, high) in box.items())
         for box in choice.boxes.values()
     )
-    chosen_for = " or ".join(dict.fromkeys(tests))
-    return Kernel(config.spec, architecture, config.strategy, describe(config), plan_of(config), chosen_for)
+    return kernel_of(config, architecture, chosen_for=" or ".join(dict.fromkeys(tests)))
 
 
 def _trials(entry: Entry) -> Iterator[tuple[Call, Call, int]]:
@@ -72,12 +71,16 @@ def _trials(entry: Entry) -> Iterator[tuple[Call, Call, int]]:
     for samples in product(*(_samples(entry, key) for key in entry.least)):
         yield sized(high for _, high in samples), sized(low for low, _ in samples), int(call.strategy != "auto")
     least = sized(iter(entry.least.values()))
-    if least != call:
-        # Behind them stands a kernel that serves the whole range: one for odd sizes, and for plenty of rows.
-        general = "two_pass" if call.op == "matmul_softmax" and call.strategy == "auto" else call.strategy
-        n, m = (getattr(call, key) | (entry.least[key] < getattr(call, key)) for key in "nm")
-        if general != call.strategy or call.op != "matmul_softmax":
-            yield replace(call, n=n, m=m, strategy=general), least, 2
+    if least == call:
+        return
+    # Behind them stands a kernel that serves the whole range: one for odd sizes, and for plenty of rows.
+    ranged = [key for key in "mnk" if entry.least.get(key, 0) < getattr(call, key)]
+    if call.strategy == "auto":
+        odd = {key: getattr(call, key) | 1 for key in ranged if key != "k"}
+        yield replace(call, **odd, strategy="two_pass" if call.op == "matmul_softmax" else "auto"), least, 2
+    else:
+        # A named strategy may serve nothing past the range's end.
+        yield replace(call, **{key: (getattr(call, key) - 1) | 1 for key in ranged}), least, 2
 
 
 def _samples(entry: Entry, key: str) -> list[tuple[int, int]]:
