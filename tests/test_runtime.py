@@ -153,13 +153,13 @@ def test_cpu_gradients_are_right_for_hidden_rows_too():
 
 
 @pytest.mark.gpu
-def test_a_gradient_on_the_gpu_is_an_error_even_for_a_warm_call():
+def test_a_warm_call_does_not_hide_the_need_for_a_gradient():
     x = torch.randn(4, 8, device="cuda")
     needy = x.clone().requires_grad_()
     with torch.no_grad():
         softfuse.softmax(x, bias=needy)
-    with pytest.raises(ValueError, match="bias requires a gradient"):
-        softfuse.softmax(x, bias=needy)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="x requires a gradient"):
+    assert softfuse.softmax(x, bias=needy).requires_grad
+    with torch.autograd.forward_ad.dual_level():
         softfuse.softmax(x)
-        softfuse.softmax(torch.autograd.forward_ad.make_dual(x, x))
+        with pytest.raises(ValueError, match="x has a tangent"):
+            softfuse.softmax(torch.autograd.forward_ad.make_dual(x, x))
