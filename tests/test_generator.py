@@ -121,7 +121,7 @@ def test_float32_compiles_for_every_architecture(architecture, op):
     device = ARCHITECTURES[architecture]
     call = Call(op, "float32", batch=9, m=300, n=999, k=64, bias="full", tf32=device.capability in (86, 90, 120))
     code, _ = compiler.compile_source(render(choose(call.problem(device), device)[0]), architecture)
-    assert b".target sm_80" in code if device.as_ptx else code.startswith(b"\x7fELF")
+    assert b".version 9.0\n.target sm_80" in code if device.as_ptx else code.startswith(b"\x7fELF")
 
 
 def test_wide_resident_rows_compile_with_a_row_major_b():

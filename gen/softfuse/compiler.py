@@ -1,6 +1,7 @@
 """Compiles CUDA source to a cubin with NVRTC. Needs neither a GPU nor a host compiler."""
 
 import hashlib
+import re
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -17,6 +18,7 @@ _CUTE_DECLARES_TUPLES = "-D_CUDA_STD___TUPLE_STRUCTURED_BINDINGS_H"
 _COMPILE_FLAGS = ("-std=c++17", "-default-device", "-DNDEBUG", "-dlto", _CUTE_DECLARES_TUPLES)
 # CuTe leaves thousands of unused constants behind. Linking drops them, and 95% of the cubin.
 _LINK_FLAGS = ("-lto", "-optimize-unused-variables", "-Xptxas=-v", "-verbose")
+_OLDEST_PTX = b".version 9.0"  # CUDA 13.0's
 
 
 class CompileError(RuntimeError):
@@ -105,6 +107,9 @@ def _link(intermediate: bytearray, architecture: str) -> tuple[bytes, str]:
         raise CompileError(f"nvJitLink could not link the kernel:\n{log.decode()}") from error
     finally:
         nvjitlink.destroy(linker)
+    if as_ptx:
+        # A driver refuses PTX that is labelled as newer than itself, and pip installs the newest nvJitLink.
+        cubin = bytearray(re.sub(rb"(?m)^\.version .*", _OLDEST_PTX, cubin, count=1))
     return bytes(cubin), report.decode().rstrip("\0")
 
 
