@@ -12,10 +12,17 @@ STRATEGIES = ["auto", "resident", "exchange", "resweep", "two_pass"]
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture(autouse=True)
+def precision_restored():
+    """monkeypatch would undo it by deleting the attribute, which PyTorch refuses."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
 @pytest.fixture(params=["ieee", "tf32"])
-def precision(request, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", request.param)
-    return request.param
+def precision(request):
+    torch.backends.cuda.matmul.fp32_precision = request.param
 
 
 @pytest.fixture(params=STRATEGIES)
@@ -41,10 +48,10 @@ def test_errors_of_one_sign_do_not_pile_up(precision, k):
     verified(softfuse.matmul_softmax, a, b.mT, scale=4000 / k, return_lse=True)
 
 
-def test_each_call_follows_the_setting(monkeypatch):
+def test_each_call_follows_the_setting():
     a, b = torch.full((1, 8), 1 + 2**-14, device="cuda"), torch.ones(1, 8, device="cuda").mT
     for setting, logit in [("ieee", 8 + 2**-11), ("tf32", 8), ("ieee", 8 + 2**-11)]:
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
+        torch.backends.cuda.matmul.fp32_precision = setting
         assert softfuse.matmul_softmax(a, b, return_lse=True)[1].item() == logit
 
 
