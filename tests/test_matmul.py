@@ -7,6 +7,7 @@ import torch
 
 import softfuse
 from routes import Route, shifted, verified
+from softfuse import driver
 
 GPU = Route("auto", "cuda", "auto")
 
@@ -31,7 +32,7 @@ def test_rows_around_tile_boundaries_sum_to_one(gemm, n):
 
 @pytest.mark.parametrize("k", [1, 33, 40, 128, 129, 256, 257, 1000])
 def test_depths(gemm, k):
-    if gemm.strategy == "resweep" and k > 256:
+    if gemm.strategy == "resweep" and k > 256 and driver.gpu(0).device.capability == 90:
         with pytest.raises(ValueError, match="K <= 256"):
             gemm(*gemm.operands((), 256, 600, k))
         return
