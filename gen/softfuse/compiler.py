@@ -18,7 +18,7 @@ _CUTE_DECLARES_TUPLES = "-D_CUDA_STD___TUPLE_STRUCTURED_BINDINGS_H"
 _COMPILE_FLAGS = ("-std=c++17", "-default-device", "-DNDEBUG", "-dlto", _CUTE_DECLARES_TUPLES)
 # CuTe leaves thousands of unused constants behind. Linking drops them, and 95% of the cubin.
 _LINK_FLAGS = ("-lto", "-optimize-unused-variables", "-Xptxas=-v", "-verbose")
-_OLDEST_PTX = b".version 9.0"  # CUDA 13.0's
+_OLDEST_PTX = ".version 9.0"  # CUDA 13.0's
 
 
 class CompileError(RuntimeError):
@@ -59,7 +59,7 @@ def versions() -> str:
 def fingerprint(source: str, architecture: str) -> str:
     """A digest of everything that shapes the cubin. The toolkit's headers go with its version."""
     headers = (_tree_digest(own_headers()), _tree_digest(cutlass_headers()))
-    parts = (source, architecture, versions(), *_COMPILE_FLAGS, *_LINK_FLAGS, *headers)
+    parts = (source, architecture, versions(), *_COMPILE_FLAGS, *_LINK_FLAGS, _OLDEST_PTX, *headers)
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
@@ -109,7 +109,7 @@ def _link(intermediate: bytearray, architecture: str) -> tuple[bytes, str]:
         nvjitlink.destroy(linker)
     if as_ptx:
         # A driver refuses PTX that is labelled as newer than itself, and pip installs the newest nvJitLink.
-        cubin = bytearray(re.sub(rb"(?m)^\.version .*", _OLDEST_PTX, cubin, count=1))
+        cubin = bytearray(re.sub(rb"(?m)^\.version .*", _OLDEST_PTX.encode(), cubin, count=1))
     return bytes(cubin), report.decode().rstrip("\0")
 
 
