@@ -69,7 +69,8 @@ struct Arguments {
   Divisor panel;
   Divisor panel_tiles;
   Divisor last_panel;
-  int segments;
+  Divisor segments;
+  Divisor batch_rows;
   int segment_columns;
 };
 static_assert(sizeof(Arguments) == 1024);

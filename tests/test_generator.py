@@ -104,14 +104,14 @@ def workload_calls():
 
 @pytest.mark.parametrize("call", list(workload_calls()))
 def test_workload_kernels_fit_their_gpus(call):
-    """Each workload on Hopper and on one other GPU. A few kernels at their register cap spill up to six words."""
+    """Each workload on Hopper and on one other GPU."""
     others = [device for device in DEVICES.values() if device != HOPPER]
     for device in (HOPPER, others[(call.m + call.n + call.k + call.batch) % len(others)]):
         problem = call.problem(device)
         config = choose(problem, device)[0]
         report, plan = compiled(config, device.architecture), plan_of(config)
         values = plan.resolve(problem.values(device))
-        assert max(map(int, re.findall(r"(\d+) bytes spill stores", report))) <= 24
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
         assert all(evaluate(launch.shared_bytes, values) <= device.shared_bytes for launch in plan.launches)
 
 

@@ -22,7 +22,8 @@ def fills_bands(m: int, tiles: int) -> bool:
 
 def inbox_size(n: int, columns: int, most: int) -> int:
     """The messages that a thread of `exchange` takes at once. A quad's four lanes share out a row's tiles."""
-    return min(most, round_up(ceil_div(n, 4 * columns), 2))
+    each = ceil_div(n, 4 * columns)
+    return min(most, each if each == 1 else round_up(each, 2))
 
 
 @dataclass(frozen=True)

@@ -109,8 +109,10 @@ def _panels(config: TileConfig) -> tuple[dict[str, Expr], list[Field]]:
         "wanted_segments": "min(ceil_div(n, 1024), ceil_div(sms * 256, batch * m), 1024)",
         "segment_columns": "min(round_up(ceil_div(n, wanted_segments), 1024), 1 << 30)",
         "segments": "ceil_div(n, segment_columns)",
+        "batch_rows": "m",
     }
-    return definitions, [*divisors("panel", "panel_tiles", "last_panel"), *integers("segments", "segment_columns")]
+    fields = divisors("panel", "panel_tiles", "last_panel", "segments", "batch_rows")
+    return definitions, [*fields, *integers("segment_columns")]
 
 
 def _tensor_maps(config: TileConfig) -> tuple[TensorMap, ...]:

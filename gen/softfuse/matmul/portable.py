@@ -62,7 +62,7 @@ def portable_candidates(base: PortableConfig, values: Values, device: Device) ->
 
 def with_blocks(config: PortableConfig, device: Device) -> PortableConfig:
     spec = config.spec
-    waiting = config.columns * size_of(spec.out_dtype) // 8 + 5 * config.inbox_size if config.inbox_size else 0
+    waiting = config.columns * size_of(spec.out_dtype) // 8 + 4 * config.inbox_size + 6 if config.inbox_size else 0
     registers = config.columns // 2 + waiting + 40 + 48 * (size_of(spec.dtype) == 4 and not spec.tf32)
     registers = max(96, registers + 16 * (not waiting))
     return replace(config, blocks=device.blocks_per_sm(config.shared_bytes, 4 * config.groups, registers))

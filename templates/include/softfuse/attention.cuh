@@ -168,7 +168,7 @@ SOFTFUSE_DEVICE void attention(const P& p) {
   // Under `causal` the last bands are the longest, so they go first.
   const int batch = p.bands_per_batch.quotient(blockIdx.x);
   const int begin = (p.bands_per_batch.value - 1 - p.bands_per_batch.remainder(blockIdx.x)) * p.passes * kPassRows;
-  const int end = min(p.m, begin + p.passes * kPassRows);
+  const int end = opaque(min(p.m, begin + p.passes * kPassRows));
   Corner strip = {batch, begin + warp * kStripRows, 0};
   typename KeyRing<P>::Queries queries(p, shared.query(warp), &shared.query_arrived[warp]);
   KeyRing<P> ring{{p, batch, 1}, shared.stages, shared.signals};
@@ -190,7 +190,7 @@ SOFTFUSE_DEVICE void attention(const P& p) {
   int clear_from = p.lengths.data && keys < p.n ? keys : kNever;
   if constexpr (P::kStages == 1) clear_values(ring, 0, clear_from);
   for (; strip.row >= 0; clear_from = kNever) {
-    const int first_in_step = strip.row - warp % KeyRing<P>::kWarpsInStep * kStripRows;
+    const int first_in_step = strip.row & -(KeyRing<P>::kWarpsInStep * kStripRows);  // a power of two
     const int next_row = first_in_step + kPassRows < end ? strip.row + kPassRows : -1;
     Pass<P> pass{p, ring, logits, strip, next_row};
     queries.read(strip, pass.query);

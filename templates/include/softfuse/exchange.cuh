@@ -39,8 +39,8 @@ struct Mailbox {
   SOFTFUSE_DEVICE Mailbox(const P& p, int team, int group, int first_row, unsigned round) {
     const unsigned owner = (team * P::kCluster + blockIdx.x % P::kCluster) * P::kGroups + group;
     const unsigned slot = (owner * kSlots + round % kSlots) * p.tiles.value * kQuads + first_row / 2;
-    const unsigned thread = opaque(int(threadIdx.x));  // A register is dearer than working this out again.
-    messages = opaque(static_cast<char*>(p.workspace) + (slot + thread % kQuad * kQuads + thread % 32 / kQuad) * 16);
+    const unsigned own = fresh_lane();
+    messages = opaque(static_cast<char*>(p.workspace) + (slot + own % kQuad * kQuads + own / kQuad) * 16);
     lap_sign = ~round / kSlots << 31;
   }
 

@@ -14,8 +14,10 @@ constexpr int kTileRows = 64, kStripRows = 16, kQuad = 4;
 // The shuffle tells the compiler that the whole warp agrees.
 SOFTFUSE_DEVICE int warp_in_block() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 SOFTFUSE_DEVICE int lane() { return threadIdx.x % 32; }
+// What follows from this one is worked out again, where the compiler would keep it in a register.
+SOFTFUSE_DEVICE int fresh_lane() { return unsigned(opaque(int(threadIdx.x))) % 32; }
 SOFTFUSE_DEVICE int row_in_strip(int r) { return lane() / kQuad + 8 * r; }
-SOFTFUSE_DEVICE int first_own_column() { return lane() % kQuad * 2; }
+SOFTFUSE_DEVICE int first_own_column(int own_lane = lane()) { return own_lane % kQuad * 2; }
 SOFTFUSE_DEVICE bool leads_quad() { return lane() % kQuad == 0; }
 
 // Counted from the thread's first column.

@@ -33,7 +33,8 @@ struct SharedMemory {
 template <class P, class Order>
 SOFTFUSE_DEVICE void produce(const P& p, SharedMemory<P>& shared, const Order& order) {
   typename Mainloop<P>::Producer producer{p, shared.operands, shared.signals, int(blockIdx.x % P::kCluster)};
-  for (int j = 0; j < order.count(); j += P::kAbreast) {
+  for (int load = 0; load < order.count() / P::kAbreast; ++load) {
+    const int j = load * P::kAbreast;
     const Corner tile = order.tile(j);
     producer.load(tile, wholly_hidden(p, tile), order.a_in_ring(j, Mainloop<P>::kStages));
   }

@@ -112,12 +112,12 @@ SOFTFUSE_DEVICE void held_rows(const P& p) {
   }
 
   RowChunk<P> values;
-  Stats own, stats;
+  Stats own, stats = Stats::empty();
   for (int chunk = 0;; ++chunk) {
     if constexpr (P::kFetches) own = row.measure(chunk, values, slots.fetched(chunk));
     else own = row.measure(chunk, values);
-    if (chunk == 0) stats = own;
-    else stats.merge(own);
+    if constexpr (P::kSpills) stats.merge(own);
+    else stats = own;
     if (chunk == waiting) break;
     slots.max(chunk) = own.max;
     SOFTFUSE_UNROLL

@@ -67,9 +67,9 @@ SOFTFUSE_DEVICE void normalize(const P& p) {
   using Row = RowInPlace<P>;
   await_earlier_kernels();
   const int lane = threadIdx.x % 32;
-  const long long item = (gridDim.x - 1ll - blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32;
-  const long long flat_row = item / p.segments;
-  const int segment = item % p.segments, batch = flat_row / p.m, row = flat_row % p.m;
+  const int item = (gridDim.x - 1 - blockIdx.x) * (blockDim.x / 32) + threadIdx.x / 32;
+  const int flat_row = p.segments.quotient(item), segment = p.segments.remainder(item);
+  const int batch = p.batch_rows.quotient(flat_row), row = p.batch_rows.remainder(flat_row);
   if (batch >= p.batch) return;
 
   const Stats* const partials = row_partials(p, batch, row);

@@ -24,7 +24,6 @@ struct StripLogits {
   const P& p;
   StripLoad<P, Bias, P::kBias.access, P::kBias.box_bytes> bias;
   StripLoad<P, bool, P::kMask.access, P::kMask.box_bytes> mask;
-  float scale = read_scale(p);
   Sight sight;  // of the strip that was prepared last
 
   SOFTFUSE_DEVICE StripLogits(const P& p, char* bias_buffer, TransferBarrier* bias_arrived, char* mask_buffer,
@@ -66,6 +65,7 @@ struct StripLogits {
   }
 
   SOFTFUSE_DEVICE void apply(Corner strip, FragmentOf<P>& x) {
+    const float scale = read_scale(p);  // for each strip, since the widest tiles have no register to keep it in
     // The scale can stay pending if it keeps the order of the values and cannot overflow them.
     const bool pending = !P::kBiased && !P::kModified && scale > 0x1p-30f && scale < 0x1p30f;
     x.unit = pending ? scale : 1.f;
@@ -97,7 +97,8 @@ struct StripLogits {
   // Works from the right in chunks, and stops at the first that every row sees whole. Often a few columns will do.
   SOFTFUSE_DEVICE void hide_past_end(FragmentOf<P>& x) const {
     const auto chunk = [](int right) { return right == P::kColumns ? 8 : 32; };
-    const int own_end[2] = {sight.end[0] - first_own_column(), sight.end[1] - first_own_column()};
+    const int first = first_own_column(fresh_lane());
+    const int own_end[2] = {sight.end[0] - first, sight.end[1] - first};
     SOFTFUSE_UNROLL
     for (int right = P::kColumns; right > 0; right -= chunk(right)) {
       if (sight.all_see >= right) break;
