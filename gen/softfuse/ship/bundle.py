@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from dataclasses import asdict, dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,10 @@ class Bundle:
             raise BundleError(f"{path} is damaged: {error}. Build the bundle again") from None
         self._kernels: dict[int, Kernel] = {}
 
+    @cached_property
+    def specs(self) -> list[Spec]:
+        return [Spec.from_data(record["spec"]) for record in self.records]
+
     def kernel(self, index: int) -> Kernel:
         if index not in self._kernels:
             record = self.records[index]
@@ -83,8 +87,8 @@ class Bundle:
             if _digest(cubin) != record["sha256"]:
                 raise BundleError(f"{path} is {'damaged' if cubin else 'missing'}. Build the bundle again")
             texts = {key: record[key] for key in ("architecture", "strategy", "description", "chosen_for")}
-            spec, plan = Spec.from_data(record["spec"]), Plan.from_data(record["plan"])
-            self._kernels[index] = Kernel(spec=spec, plan=plan, cubin=cubin, **texts)
+            plan = Plan.from_data(record["plan"])
+            self._kernels[index] = Kernel(spec=self.specs[index], plan=plan, cubin=cubin, **texts)
         return self._kernels[index]
 
     def recall(self, index: int) -> str | None:
@@ -98,7 +102,7 @@ def installed_kernels(spec: Spec, architecture: str) -> tuple[list[Kernel], list
     kernels, recalls = [], []
     for bundle in installed():
         for index, record in enumerate(bundle.records):
-            if record["architecture"] == architecture and Spec.from_data(record["spec"]) == spec:
+            if record["architecture"] == architecture and bundle.specs[index] == spec:
                 if recall := bundle.recall(index):
                     recalls.append(recall)
                 else:
