@@ -58,7 +58,7 @@ struct Inbox {
   Mailbox::Message messages[kSize];
 
   SOFTFUSE_DEVICE void request(const Mailbox& mailbox, int first, int tiles) {
-    const int left = tiles - first - opaque(lane()) % kQuad;
+    const int left = tiles - first - fresh_lane() % kQuad;
     char* const own = mailbox.messages + first * Mailbox::kTileBytes;
     SOFTFUSE_UNROLL
     for (int i = 0; i < kSize; ++i) {

@@ -33,6 +33,7 @@ struct SharedMemory {
 template <class P, class Order>
 SOFTFUSE_DEVICE void produce(const P& p, SharedMemory<P>& shared, const Order& order) {
   typename Mainloop<P>::Producer producer{p, shared.operands, shared.signals, int(blockIdx.x % P::kCluster)};
+  // Counting tiles instead of loads would take a register more than this warp has.
   for (int load = 0; load < order.count() / P::kAbreast; ++load) {
     const int j = load * P::kAbreast;
     const Corner tile = order.tile(j);
