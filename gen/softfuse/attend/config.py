@@ -76,7 +76,8 @@ class AttentionConfig:
         scores, output = self.columns // 2, self.depth // 2
         operands = 0 if not self.portable else 16 if size == 2 else 24 if self.spec.tf32 else 56
         if self.stages == 1 and not self.spec.probs:
-            return max(scores + max(query, 16), weights + output) + 32 + operands
+            fetching = 4 * len(self.spec.sizes) * self.portable
+            return max(scores + max(query, 16), weights + output) + 32 + operands + fetching
         return query + scores + output + 44 + 8 * len(self.spec.sizes) + operands
 
     def on(self, device: Device) -> "AttentionConfig":

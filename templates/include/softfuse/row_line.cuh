@@ -66,8 +66,9 @@ struct Line {
   // Starts copying aligned vectors of 16 bytes to shared memory.
   SOFTFUSE_DEVICE void fetch(Reach reach, Packed<T, kWidth>* to, int apart) const {
     each_vector(reach, kSize, [&](int v, int column, char* at) {
-      if (reach.touches(v, column, kWidth))
-        copy_unit_async(to + v * apart, at, kFit == Fit::kAny ? min(reach.end - column, kWidth) * kSize : 16);
+      if (!reach.touches(v, column, kWidth)) return;
+      if constexpr (kFit == Fit::kAny) copy_unit_before(tensor_end, to + v * apart, at);
+      else copy_unit_async(to + v * apart, at);
     });
   }
 

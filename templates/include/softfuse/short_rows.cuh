@@ -24,8 +24,8 @@ struct Span {
     for (int offset = 16 * threadIdx.x - misalignment(global); offset < bytes; offset += 16 * blockDim.x) f(offset);
   }
 
-  SOFTFUSE_DEVICE void fetch(int offset) const {
-    copy_unit_async(shared + offset, global + offset, min(16, bytes - offset));
+  SOFTFUSE_DEVICE void fetch(const View& view, int offset) const {
+    copy_unit_before(view.end(), shared + offset, global + offset);
   }
 };
 
@@ -50,10 +50,10 @@ SOFTFUSE_DEVICE void packed_rows(const P& p) {
 
   if (P::kPerRow && rows_end_early(p)) {
     x.each_unit([&](int offset) {
-      if (any_visible(p, first_row, max(offset, 0) / In::kSize, (offset + 15) / In::kSize)) x.fetch(offset);
+      if (any_visible(p, first_row, max(offset, 0) / In::kSize, (offset + 15) / In::kSize)) x.fetch(p.x, offset);
     });
   } else {
-    x.each_unit([&](int offset) { x.fetch(offset); });
+    x.each_unit([&](int offset) { x.fetch(p.x, offset); });
   }
   const float scale = read_scale(p);
   const RowTeam<P> team(p);

@@ -65,8 +65,7 @@ struct StripLoad {
     int bytes = lane() < spans.count ? (lead + spans.bytes + 15) & ~15 : 0;
     if (bytes && from + bytes > view.end()) {
       bytes -= 16;
-      _Pragma("unroll 1")
-      for (int byte = bytes; byte < lead + spans.bytes; ++byte) to[byte] = from[byte];
+      copy_bytes(to + bytes, from + bytes, lead + spans.bytes - bytes);
     }
     const int total = __reduce_add_sync(kAllLanes, bytes);
     if (lane() == 0) arrived->arrive_and_expect_tx(total);
@@ -82,8 +81,7 @@ struct StripLoad {
     for (unsigned unit = lane(); unit < units; unit += 32) {
       const int row = spans.dense ? 0 : unit / kUnits;
       const int at = 16 * (unit - row * kUnits) - misalignment(spans.global(row));
-      if (at < spans.bytes)
-        copy_unit_async(buffer + spans.offset(row) + at, spans.global(row) + at, min(spans.bytes - at, 16));
+      if (at < spans.bytes) copy_unit_before(view.end(), buffer + spans.offset(row) + at, spans.global(row) + at);
     }
   }
 

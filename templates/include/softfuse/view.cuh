@@ -87,9 +87,21 @@ SOFTFUSE_DEVICE int misalignment(const void* address, int boundary = 16) {
 }
 
 // Copies 16 aligned bytes from global to shared memory, past L1 and without a register.
+// Those from `bytes` on become zeros.
 SOFTFUSE_DEVICE void copy_unit_async(void* to, const void* from, int bytes = 16) {
   const unsigned shared = __cvta_generic_to_shared(to);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(from), "r"(bytes) : "memory");
+}
+
+SOFTFUSE_DEVICE void copy_bytes(char* to, const char* from, int bytes) {
+  _Pragma("unroll 1")
+  for (int i = 0; i < bytes; ++i) to[i] = from[i];
+}
+
+// For a unit that may pass its tensor's end. A shortened copy would be safe, but memcheck counts it as 16 bytes.
+SOFTFUSE_DEVICE void copy_unit_before(const char* end, void* to, const char* from) {
+  if (rarely(from > end - 16)) copy_bytes(static_cast<char*>(to), from, end - from);
+  else copy_unit_async(to, from);
 }
 
 SOFTFUSE_DEVICE void await_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
