@@ -1,7 +1,7 @@
 // The two ends of a tile's handover: the warps that compute it, and the courier warp that stores it.
 //
-// They alternate strictly. The courier says when its buffer is ready for a warpgroup's next tile,
-// and the warpgroup says when the tile is staged in it.
+// They meet twice for each tile: when the courier's buffer is ready for it, and when it is staged there.
+// Both sides wait at both meetings, since racecheck sees no order behind a warp that only arrives and exits.
 #pragma once
 
 #include "matmul_softmax.cuh"
@@ -26,7 +26,7 @@ struct Outlet {
   SOFTFUSE_DEVICE void write(const Own& warp, Corner, bool has_rows, Pairs pair) const {
     BufferReady{warp.group}.await();
     if (has_rows) store.stage(warp.first_row, lead, pair);
-    TileStaged{warp.group}.give();
+    TileStaged{warp.group}.await();
   }
 };
 
@@ -39,7 +39,7 @@ SOFTFUSE_DEVICE void deliver(const Order& order, int first, const OutStore<P>& s
     const auto address = store.address(order.tile(j));
     if (store.kShifted && lane() == 0) lead = misalignment(address.corner);
     store.drain();
-    BufferReady{group}.give();
+    BufferReady{group}.await();
     TileStaged{group}.await();
     store.fence();
     store.send(address);

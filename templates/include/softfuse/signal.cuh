@@ -9,7 +9,7 @@ namespace softfuse {
 // There is one of each for each warpgroup.
 enum class Event { kBufferReady, kTileStaged, kTurnToMultiply, kTurnToExponentiate };
 
-// From kThreads - 128 threads to a warpgroup, or the other way.
+// Between a warpgroup and kThreads - 128 other threads. Awaiting it gives it too.
 template <Event kEvent, int kThreads>
 struct Signal {
   static constexpr int kMostGroups = 3;
