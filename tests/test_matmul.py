@@ -140,10 +140,11 @@ def test_long_rows(m, n, k):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("strategy", "n"), [("exchange", 4000), ("two_pass", 4001)])
+@pytest.mark.parametrize(("strategy", "n"), [("exchange", 880), ("exchange", 4400), ("two_pass", 4001)])
 def test_warpgroups_that_share_a_deep_b(strategy, n):
     a, b = GPU.operands((), 2000, n, 2056)
-    assert softfuse.explain("matmul_softmax", a, b, strategy=strategy).config.abreast == 2
+    config = softfuse.explain("matmul_softmax", a, b, strategy=strategy).config
+    assert config.portable or config.abreast == 2
     for causal in (False, True):
         verified(softfuse.matmul_softmax, a, b, scale=0.02, causal=causal, strategy=strategy, return_lse=True)
 

@@ -142,7 +142,11 @@ def _mainloops(base: TileConfig, values: Values) -> Iterator[TileConfig]:
 
     # Behind a deep K the epilogue has time to spare, and a buffer is better spent on the ring.
     base = replace(base, one_courier=k_stages >= 16)
-    if k_stages >= 32 and fills(4) and values["batch"] * row_tiles * ceil_div(values["n"], 256) >= 2 * values["sms"]:
+    tiles_per_sm = values["batch"] * row_tiles * ceil_div(values["n"], 256) / values["sms"]
+    # With so few tiles, warpgroups that took turns would mostly work alone.
+    if k_stages >= 32 and base.strategy == "exchange" and fills(2) and 0.5 < tiles_per_sm <= 4:
+        yield replace(base, abreast=2)
+    if k_stages >= 32 and fills(4) and tiles_per_sm >= 2:
         yield replace(base, cluster=2, abreast=2)
     if fills(2):
         yield replace(base, cluster=2)
