@@ -5,6 +5,7 @@ import torch
 
 import softfuse
 from softfuse.pytorch import accuracy
+from softfuse.pytorch.request import Request
 
 
 def lose_a_tile(out, lse):
@@ -31,3 +32,20 @@ def test_wrong_results_fail(damage):
     assert accuracy.check(right, softfuse.matmul_softmax, a, b, **options) < 0.5
     with pytest.raises(AssertionError):
         accuracy.check(damage(*right), softfuse.matmul_softmax, a, b, **options)
+
+
+def test_attention_may_err_as_tf32_does_only_where_that_is_allowed(monkeypatch):
+    q, k, v = torch.randn(3, 2, 4, 49, 32)
+
+    def through(dtype):
+        """float16 has TF32's 11 bits."""
+        low_q, low_k, low_v = (tensor.to(dtype).float() for tensor in (q, k, v))
+        weights = (low_q @ low_k.mT * 32**-0.5).exp()
+        return weights.to(dtype).float() @ low_v / weights.sum(-1, keepdim=True)
+
+    with pytest.raises(AssertionError):
+        accuracy.check(through(torch.float16), softfuse.attention, q, k, v)
+    monkeypatch.setattr(Request, "tf32", True)
+    assert accuracy.check(through(torch.float16), softfuse.attention, q, k, v) < 0.7
+    with pytest.raises(AssertionError):
+        accuracy.check(through(torch.bfloat16), softfuse.attention, q, k, v)

@@ -66,8 +66,12 @@ def _check_softmax(out: Tensor, expected: Tensor, logits: Tensor, error: Tensor,
 def _check_mixed(out: Tensor, probabilities: Tensor, request: Request) -> float:
     """Attention's output, beside unfused PyTorch in the same dtype. Where that overflows, it sets no allowance."""
     expected = reference.mix(request, probabilities)
-    unfused_logits = reference.logits(request, out.dtype)
-    unfused = reference.mix(request, reference.normalize(request, unfused_logits)[0])
+    # cuBLAS passes TF32 over for some small shapes, so the operands are rounded to it here.
+    operand = _as_tf32 if request.tf32 else torch.detach
+    operands = {name: operand(request.tensors[name]) for name in INPUTS[request.op]}
+    rounded = replace(request, tensors=request.tensors | operands)
+    unfused_logits = reference.logits(rounded, out.dtype)
+    unfused = reference.mix(rounded, operand(reference.normalize(rounded, unfused_logits)[0]))
 
     def largest(tensor: Tensor) -> Tensor:
         return tensor.abs().nan_to_num(0, 0).max() if tensor.numel() else tensor.new_zeros(())
@@ -75,6 +79,12 @@ def _check_mixed(out: Tensor, probabilities: Tensor, request: Request) -> float:
     limits = torch.finfo(out.dtype)
     bound = 2 * largest(unfused - expected) + limits.eps * largest(expected).clamp(min=limits.smallest_normal)
     return _compare("output", out, expected, bound.expand(out.shape))
+
+
+def _as_tf32(tensor: Tensor) -> Tensor:
+    """Rounds to the nearest with 11 significant bits."""
+    fraction, exponent = tensor.double().frexp()
+    return (fraction * 2**11).round().ldexp(exponent - 11).float()
 
 
 def _logit_error(request: Request) -> Tensor:
