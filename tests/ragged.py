@@ -34,6 +34,7 @@ def main():
     ]:
         x = torch.randn(shape, device="cuda", dtype=torch.float16)
         run(softfuse.softmax, (x,), {"dim": dim})
+        torch.autograd.grad(softfuse.softmax(x.requires_grad_(), dim), x, x.detach())
     for m, n, depth in [(70, 49, 32), (150, 333, 72), (1700, 17, 8)]:
         q, k, v = (torch.randn(8, 16 if m > 1000 else 1, size, depth, device="cuda").half() for size in (m, n, n))
         run(softfuse.attention, (q, k, v), {})

@@ -102,7 +102,8 @@ def test_every_step_has_its_slope(device):
 
 
 @pytest.mark.parametrize(
-    "shape", [(5, 1), (301, 10), (9, 77), (70, 64), (3, 1025), (4, 4096), (2, 70001), (33, 150, 7), ()]
+    "shape",
+    [(5, 1), (301, 10), (9, 77), (70, 64), (3, 1025), (4, 4096), (2, 70001), (40, 9000), (70, 9001), (33, 150, 7), ()],
 )
 @pytest.mark.parametrize("log", [False, True])
 def test_rows_of_every_kind(device, shape, log):

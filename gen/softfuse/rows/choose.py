@@ -61,7 +61,8 @@ def _backward(problem: Problem, values: Values, base: RowConfig) -> RowConfig:
     if problem.views["out"].column != size or (not whole and problem.n <= 256):
         vectors = 4 if problem.n <= 16 else 8
         return replace(base, strategy="backward", width=1, vectors=vectors, whole=True, sideways=0 < x.row < x.column)
-    return replace(base, strategy="backward", vectors=2, whole=whole)
+    few_and_long = 2 * values["batch"] * problem.m <= values["sms"] and problem.n > 1024 * 2 * base.width
+    return replace(base, strategy="backward", vectors=2, whole=whole, spills=few_and_long)
 
 
 def _vectors(n: int, width: int) -> int:

@@ -49,6 +49,7 @@ class RowConfig:
 
     @property
     def summary(self) -> str:
-        features = {"sideways": self.sideways, "in shared memory": self.spills, "batched": self.batched}
+        spread = "over a cluster" if self.strategy == "backward" else "in shared memory"
+        features = {"sideways": self.sideways, spread: self.spills, "batched": self.batched}
         features |= {name: True for name in self.spec.sizes if name != "out"}
         return ", ".join([f"{self.vectors}x{self.width} elements a thread", *filter(features.get, features)])

@@ -116,7 +116,8 @@ def _long(config: RowConfig) -> _Shape:
         definitions["row_bytes"] = f"shares * side * {config.elements * size + 4}"
         to_fit = f"1 if row_bytes <= {_PART_BYTES} else ceil_div(row_bytes, {_PART_BYTES} // 2)"
         to_fill = f"min(sms * side // rows, shares * side // {_BLOCK_THREADS // 4})"
-        definitions["parts"] = f"min(largest_cluster, max({to_fit}, {to_fill}))"
+        least = "1" if config.strategy == "backward" else to_fit
+        definitions["parts"] = f"min(largest_cluster, max({least}, {to_fill}))"
     else:
         definitions["parts"] = "1"
 
@@ -127,7 +128,7 @@ def _long(config: RowConfig) -> _Shape:
     if config.strategy == "backward":
         # Large blocks keep few long rows in flight, so that more of their second reads hit the cache.
         chunks = f"{chunks_for(_BLOCK_THREADS)} if shares * side <= {4 * _BLOCK_THREADS} else {chunks_for(most)}"
-    if config.spills:
+    elif config.spills:
         # A block that has its SM to itself gets all the threads. Others do best with four chunks.
         alone = f"row_bytes > parts * {_PART_BYTES} or rows * parts <= sms * side"
         shared = f"max({chunks_for(_BLOCK_THREADS)}, min(4, {chunks_for(_BLOCK_THREADS // 2)}))"
@@ -150,9 +151,10 @@ def _long(config: RowConfig) -> _Shape:
     if config.strategy == "split":
         launches = tuple(Launch(f"softmax_{job}_parts", blocks, block, "board_bytes") for job in ("measure", "write"))
         return definitions, conditions, launches, extra
-    if config.strategy == "backward":
-        return definitions, conditions, (Launch("softmax_backward_rows", blocks, block, "board_bytes"),), extra
     conditions.append(Condition("parts <= lanes", "a thread for each block of the cluster"))
+    if config.strategy == "backward":
+        launch = Launch("softmax_backward_rows", blocks, block, "board_bytes", cluster="parts")
+        return definitions, conditions, (launch,), extra
     shared = f"board_bytes + {block} * (slots * {config.elements * size} + (chunks - 1) * 4)"
     if config.fetches:
         conditions.append(Condition(f"parts == 1 and 2 * ({shared}) + 1024 <= shared_bytes", "two rows to fit an SM"))

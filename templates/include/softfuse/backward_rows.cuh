@@ -3,6 +3,7 @@
 // With probabilities P and a row's D, it is P * (gradient + D), or for log-probabilities gradient + P * D.
 // D is the logsumexp's gradient, which comes in `sink`, less the row's sum of the first terms. It leaves in `lse`.
 // A thread keeps its last chunk, and reads the others again, from the cache where they fit.
+// With P::kSpills, the blocks of a cluster share a row.
 #pragma once
 
 #include "long_rows.cuh"
@@ -37,16 +38,21 @@ template <class P>
 SOFTFUSE_DEVICE void backward_rows(const P& p) {
   await_earlier_kernels();
   const LongRow<P> row{p};
+  if constexpr (P::kSpills) row.team.join_cluster();
   GradientChunk<P> values;
   float sum = 0;
   for (int chunk = 0; chunk < p.chunks; ++chunk) sum += values.load(row, chunk);
 
   // Stats of one max merge to a plain sum.
-  float amount = -row.team.merge_in_block({0, sum}, reinterpret_cast<Stats*>(shared_memory())).sum;
+  Stats* const boards = reinterpret_cast<Stats*>(shared_memory());
+  Stats whole = row.team.merge_in_block({0, sum}, boards);
+  if constexpr (P::kSpills) whole = row.team.merge_in_cluster(whole, boards + p.block_board, row.part);
+  float amount = -whole.sum;
   if constexpr (P::kPerRow) {
     const auto& place = row.place;
     if (p.sink.data) amount += p.sink.read_float(p.sink.at(place.batch, place.row));
-    if (p.lse.data && place.real && row.team.lane == 0) as<float>(p.lse.at(place.batch, place.row)) = amount;
+    if (p.lse.data && place.real && row.part == 0 && row.team.lane == 0)
+      as<float>(p.lse.at(place.batch, place.row)) = amount;
   }
   for (int chunk = p.chunks - 1;; values.load(row, --chunk)) {
     SOFTFUSE_UNROLL
