@@ -81,10 +81,10 @@ class Launcher:
             return None
         return replace(device, sms=min(device.sms - 1, at_once))
 
-    def __call__(self, variables: list[float], stream: int) -> None:
+    def launch(self, variables: list[float], stream: int) -> None:
         if int(cu.cuCtxGetCurrent()[1]) != self._context:
             with self._gpu.current():
-                return self(variables, stream)
+                return self.launch(variables, stream)
         # The driver copies the arguments during the launch. Until then they are this thread's.
         with self._lock:
             if variables != (current := self._current):

@@ -37,18 +37,18 @@ class GpuCall:
             if alike not in launchers:
                 launchers[alike] = bind(gpu, piece.problem, request.strategy, variables)
             offsets = [0] * len(scalars) + [piece.offsets.get(name, 0) for name in names + allocated + indices]
-            self._launches.append((launchers[alike], offsets if any(offsets) else None))
+            self._launches.append((launchers[alike].launch, offsets if any(offsets) else None))
         self._workspace_bytes = max(launcher.workspace_bytes for launcher in launchers.values())
 
         places = {name: place for place, name in enumerate(tensor_names(request.op, program))}
         self._copied = [(name, places[name]) for name in lowered.copied]
         self._extents = [(name, places[name], overlap.extent(request.tensors[name])) for name in names]
 
-    def __call__(self, given: tuple[Any, ...], values: list[float]) -> Result:
+    def run(self, given: tuple[Any, ...], values: list[float]) -> Result:
         """`values` is the scalars, then the address of each tensor in `given`."""
         if _current_device() != self._ordinal:
             with torch.cuda.device(self._ordinal):
-                return self(given, values)
+                return self.run(given, values)
         results = []
         if (out := given[-1]) is not None:
             self._check_overlap(given, values)

@@ -44,7 +44,7 @@ def run(op: str, given: Given, options: tuple[Any, ...], values: list[float]) ->
         request = _checked(op, given, options, values[:scalars])
         if request.device.type != "cuda" or request.empty:
             return reference.run(request)
-        call = _recorded(op, options, scalars) if _wanting_gradients(request) else _prepare(request)
+        call = _recorded(op, options, scalars) if _wanting_gradients(request) else _prepare(request).run
         if len(_calls) >= _MOST_CALLS:
             _calls.clear()
         if forward_ad._current_level < 0:  # a tangent does not show in the key
