@@ -1,10 +1,14 @@
 """Times ViT-B/16 and BERT-base end to end, with seeded weights. Needs the `transformers` extra."""
 
+from statistics import median
+
 import torch
 import transformers
 from torch.utils.benchmark import Timer
 
 from softfuse import huggingface
+
+CONTENDERS = [("softfuse", True), ("eager", True), ("softfuse", False), ("sdpa", False)]
 
 
 def inputs(name):
@@ -26,13 +30,16 @@ def main():
         with torch.device("cuda"):
             model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name)).half().eval()
         batch = inputs(name)
-        for implementation, maps in [("softfuse", True), ("eager", True), ("softfuse", False), ("sdpa", False)]:
+        times = {contender: [] for contender in CONTENDERS}
+        # In rotation, since a GPU slows as it warms.
+        for implementation, maps in 5 * CONTENDERS:
             model.set_attn_implementation(implementation)
             timer = Timer(
                 "model(**batch, output_attentions=maps)", globals={"model": model, "batch": batch, "maps": maps}
             )
-            time = min(timer.timeit(10).mean for _ in range(3)) * 1e6
-            print(f"{name:<6}{implementation:<10}{'with' if maps else 'without'} maps {time:.0f}", flush=True)
+            times[implementation, maps].append(timer.timeit(10).mean * 1e6)
+        for (implementation, maps), laps in times.items():
+            print(f"{name:<6}{implementation:<10}{'with' if maps else 'without'} maps {median(laps):.0f}", flush=True)
 
 
 if __name__ == "__main__":

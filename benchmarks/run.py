@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import torch
 import torch._inductor.config
@@ -154,7 +154,9 @@ def host_times():
         "attention": lambda: softfuse.attention(q, k, v, bias=bias),
         "scaled_dot_product_attention": lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v, bias),
     }
-    return {name: host_microseconds(call) for name, call in calls.items()}
+    # In rotation, since a CPU's speed drifts.
+    laps = [{name: host_microseconds(call) for name, call in calls.items()} for _ in range(5)]
+    return {name: median(lap[name] for lap in laps) for name in calls}
 
 
 def speedup(times):
