@@ -23,6 +23,7 @@ struct SharedMemory {
   char buffers[kMaskStart + kWarps * P::kMask.buffer_bytes];
   typename Mainloop<P>::Signals signals;
   TransferBarrier bias_arrived[kWarps], mask_arrived[kWarps];
+  Handover<P> handover;
   int leads[P::kCouriers];
 
   SOFTFUSE_DEVICE char* out_buffer(int courier) { return buffers + courier * P::kOut.buffer_bytes; }
@@ -44,7 +45,8 @@ SOFTFUSE_DEVICE void produce(const P& p, SharedMemory<P>& shared, const Order& o
 template <class Strategy, class P, class Order>
 SOFTFUSE_DEVICE void consume(const P& p, SharedMemory<P>& shared, const Order& order, int index) {
   const int courier = index / 4 % P::kCouriers;
-  Warp<P, Order> warp{p, order, {out_store(p, shared.out_buffer(courier)), shared.leads[courier]}, index};
+  const Outlet<P> outlet{out_store(p, shared.out_buffer(courier)), shared.handover, shared.leads[courier]};
+  Warp<P, Order> warp{p, order, outlet, index};
   typename Mainloop<P>::Consumer consumer{p, shared.operands, shared.signals, warp.group};
   StripLogits<P> logits(p, shared.bias_buffer(index), &shared.bias_arrived[index], shared.mask_buffer(index),
                         &shared.mask_arrived[index]);
@@ -70,6 +72,7 @@ SOFTFUSE_DEVICE void matmul_softmax(const P& p) {
     shared.signals.init();
   } else if (warp < shared.kWarps && lane() == 0) {
     if (warp == 0) prefetch(p.bias_map), prefetch(p.out_map);
+    if (warp < P::kGroups) shared.handover.init(warp);
     shared.bias_arrived[warp].init(1);
     shared.mask_arrived[warp].init(1);
   }
@@ -85,7 +88,7 @@ SOFTFUSE_DEVICE void matmul_softmax(const P& p) {
     if (courier < 0) {
       if (cute::elect_one_sync()) produce(p, shared, order);
     } else if (courier < P::kCouriers) {
-      deliver<P>(order, courier, out_store(p, shared.out_buffer(courier)), shared.leads[courier]);
+      deliver<P>(order, courier, out_store(p, shared.out_buffer(courier)), shared.handover, shared.leads[courier]);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<P::kConsumerRegisters>();

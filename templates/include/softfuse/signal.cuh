@@ -20,9 +20,6 @@ struct Signal {
   SOFTFUSE_DEVICE void await() const { asm volatile("bar.sync %0, %1;" ::"r"(number()), "n"(kThreads) : "memory"); }
 };
 
-using BufferReady = Signal<Event::kBufferReady, 128 + 32>;
-using TileStaged = Signal<Event::kTileStaged, 128 + 32>;
-
 // Goes round kGroups warpgroups, once for each tile. With one group it does nothing.
 template <Event kEvent, int kGroups>
 struct Turn {
