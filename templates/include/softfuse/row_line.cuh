@@ -65,11 +65,14 @@ struct Line {
 
   // Starts copying aligned vectors of 16 bytes to shared memory.
   SOFTFUSE_DEVICE void fetch(Reach reach, Packed<T, kWidth>* to, int apart) const {
-    each_vector(reach, kSize, [&](int v, int column, char* at) {
-      if (!reach.touches(v, column, kWidth)) return;
-      if constexpr (kFit == Fit::kAny) copy_unit_before(tensor_end, to + v * apart, at);
-      else copy_unit_async(to + v * apart, at);
-    });
+    const auto each = [&](auto copy) {
+      each_vector(reach, kSize, [&](int v, int column, char* at) {
+        if (reach.touches(v, column, kWidth)) copy(to + v * apart, at);
+      });
+    };
+    if (kFit == Fit::kAny && rarely(passes_end(reach)))
+      each([&](void* unit, char* at) { copy_unit_before(tensor_end, unit, at); });
+    else each([](void* unit, char* at) { copy_unit_async(unit, at); });
   }
 
   // Writes what is in reach of vector(0), vector(1), ... The caller has aligned them.
@@ -91,9 +94,13 @@ struct Line {
 
  private:
   // A wide load may take in the next row's first elements, but must not pass the tensor's end.
-  SOFTFUSE_DEVICE bool can_read_wide(Reach reach) const {
+  SOFTFUSE_DEVICE bool passes_end(Reach reach) const {
     const int columns = min((kVectors - 1) * reach.step, reach.end - 1) + kWidth;
-    return stride == kSize && misalignment(first) % sizeof(Piece) == 0 && first + 1ll * columns * kSize <= tensor_end;
+    return first + 1ll * columns * kSize > tensor_end;
+  }
+
+  SOFTFUSE_DEVICE bool can_read_wide(Reach reach) const {
+    return stride == kSize && misalignment(first) % sizeof(Piece) == 0 && !passes_end(reach);
   }
 
   template <class F>
