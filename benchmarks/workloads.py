@@ -47,7 +47,10 @@ class Workload:
         return 1 + max(self.bytes / BYTES_PER_US, self.flop / FLOP_PER_US)
 
     def time(self, function, sets):
-        time.sleep(0.1)  # so that no contender inherits the last one's power throttling
+        # No contender should inherit power throttling, or the driver's work on memory that was just freed.
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        time.sleep(0.1)
         return gpu_microseconds([partial(function, *inputs) for inputs in sets])
 
     def time_softfuse(self, sets, **options):
