@@ -38,10 +38,11 @@ def test_no_command_prints_usage(capsys):
     assert "usage: softfuse" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["classifier_head", "clip_loss", "moe_router", "score_mods"])
+@pytest.mark.parametrize("name", ["classifier_head", "clip_loss", "lc0_attention", "moe_router", "score_mods"])
 def test_examples(device, name, capsys, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: device == "cuda")
-    runpy.run_path(ROOT / f"examples/{name}.py")
+    monkeypatch.setattr("sys.argv", [name])
+    runpy.run_path(ROOT / f"examples/{name}.py", run_name="__main__")
     assert capsys.readouterr().out
 
 
