@@ -9,11 +9,6 @@ namespace softfuse {
 template <class P>
 using OutStore = TileStore<P, P::kOut.access, P::kOut.box_bytes, P::kColumns, kTileRows, P::kMostPadding>;
 
-template <class P>
-SOFTFUSE_DEVICE OutStore<P> out_store(const P& p, char* buffer) {
-  return {p, p.out, map_address(p.out_map), p.n, buffer};
-}
-
 // A warpgroup and its courier meet twice for each tile, so each meeting is always the same phase of their barrier.
 template <class P>
 struct Handover {
@@ -39,7 +34,7 @@ template <class P>
 struct Outlet {
   OutStore<P> store;
   Handover<P>& handover;
-  const int& lead;  // from the courier: the misalignment of the tile's corner
+  int& lead;  // from the courier: the misalignment of the tile's corner
 
   template <class Own, class Pairs>
   SOFTFUSE_DEVICE void write(const Own& warp, Corner, bool has_rows, Pairs pair) const {
@@ -51,7 +46,8 @@ struct Outlet {
 
 // There is a courier, with a buffer, for each warpgroup, or one for all.
 template <class P, class Order>
-SOFTFUSE_DEVICE void deliver(const Order& order, int first, const OutStore<P>& store, Handover<P>& handover, int& lead) {
+SOFTFUSE_DEVICE void deliver(const Order& order, int first, const Outlet<P>& outlet) {
+  const auto& [store, handover, lead] = outlet;
   for (int j = first; j < order.count(); j += P::kCouriers) {
     if (!order.writes(j)) continue;
     const int group = unsigned(j) % P::kGroups;

@@ -26,7 +26,10 @@ struct SharedMemory {
   Handover<P> handover;
   int leads[P::kCouriers];
 
-  SOFTFUSE_DEVICE char* out_buffer(int courier) { return buffers + courier * P::kOut.buffer_bytes; }
+  SOFTFUSE_DEVICE Outlet<P> outlet(const P& p, int courier) {
+    char* const buffer = buffers + courier * P::kOut.buffer_bytes;
+    return {{p, p.out, map_address(p.out_map), p.n, buffer}, handover, leads[courier]};
+  }
   SOFTFUSE_DEVICE char* bias_buffer(int warp) { return buffers + kBiasStart + warp * P::kBias.buffer_bytes; }
   SOFTFUSE_DEVICE char* mask_buffer(int warp) { return buffers + kMaskStart + warp * P::kMask.buffer_bytes; }
 };
@@ -44,9 +47,7 @@ SOFTFUSE_DEVICE void produce(const P& p, SharedMemory<P>& shared, const Order& o
 
 template <class Strategy, class P, class Order>
 SOFTFUSE_DEVICE void consume(const P& p, SharedMemory<P>& shared, const Order& order, int index) {
-  const int courier = index / 4 % P::kCouriers;
-  const Outlet<P> outlet{out_store(p, shared.out_buffer(courier)), shared.handover, shared.leads[courier]};
-  Warp<P, Order> warp{p, order, outlet, index};
+  Warp<P, Order> warp{p, order, shared.outlet(p, index / 4 % P::kCouriers), index};
   typename Mainloop<P>::Consumer consumer{p, shared.operands, shared.signals, warp.group};
   StripLogits<P> logits(p, shared.bias_buffer(index), &shared.bias_arrived[index], shared.mask_buffer(index),
                         &shared.mask_arrived[index]);
@@ -88,7 +89,7 @@ SOFTFUSE_DEVICE void matmul_softmax(const P& p) {
     if (courier < 0) {
       if (cute::elect_one_sync()) produce(p, shared, order);
     } else if (courier < P::kCouriers) {
-      deliver<P>(order, courier, out_store(p, shared.out_buffer(courier)), shared.handover, shared.leads[courier]);
+      deliver<P>(order, courier, shared.outlet(p, courier));
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<P::kConsumerRegisters>();
