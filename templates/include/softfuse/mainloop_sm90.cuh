@@ -131,7 +131,8 @@ struct Mainloop {
     SOFTFUSE_DEVICE bool begin_tile(int) {
       turn.await();
       await_stage();
-      slot = __shfl_sync(kAllLanes, signals.b_slot[step % kStages], 0);
+      // Only the lane that will release the stage reads it.
+      slot = __shfl_sync(kAllLanes, lane() == 0 ? signals.b_slot[step % kStages] : 0, 0);
       if (slot != kSkipped) return true;
       _Pragma("unroll 1")
       for (int i = 0; i < stages_per_tile(p); ++i, advance()) {
