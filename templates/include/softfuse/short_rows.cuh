@@ -18,14 +18,21 @@ struct Span {
         shared(buffer + misalignment(global)),
         bytes(rows * row_bytes) {}
 
-  // Calls f(offset) for the thread's share of the 16-byte units that touch the span.
+  // Calls f(offset) for the thread's share of the 16-byte units that start before `end`. Returns its next offset.
   template <class F>
-  SOFTFUSE_DEVICE void each_unit(F f) const {
-    for (int offset = 16 * threadIdx.x - misalignment(global); offset < bytes; offset += 16 * blockDim.x) f(offset);
+  SOFTFUSE_DEVICE int each_unit(int end, F f) const {
+    int offset = 16 * threadIdx.x - misalignment(global);
+    for (; offset < end; offset += 16 * blockDim.x) f(offset);
+    return offset;
   }
 
-  SOFTFUSE_DEVICE void fetch(const View& view, int offset) const {
-    copy_unit_before(view.end(), shared + offset, global + offset);
+  // At most one unit passes the tensor's end. Testing each for that would slow the loop.
+  template <class Wanted>
+  SOFTFUSE_DEVICE void fetch(const View& view, Wanted wanted) const {
+    const int rest = each_unit(min(view.end() - global - 15ll, 1ll * bytes), [&](int offset) {
+      if (wanted(offset)) copy_unit_async(shared + offset, global + offset);
+    });
+    if (rarely(rest < bytes)) copy_bytes(shared + rest, global + rest, bytes - rest);
   }
 };
 
@@ -49,11 +56,11 @@ SOFTFUSE_DEVICE void packed_rows(const P& p) {
   const Span out(p.out, first_row, p.n * Out::kSize, rows, memory + p.input_bytes);
 
   if (P::kPerRow && rows_end_early(p)) {
-    x.each_unit([&](int offset) {
-      if (any_visible(p, first_row, max(offset, 0) / In::kSize, (offset + 15) / In::kSize)) x.fetch(p.x, offset);
+    x.fetch(p.x, [&](int offset) {
+      return any_visible(p, first_row, max(offset, 0) / In::kSize, (offset + 15) / In::kSize);
     });
   } else {
-    x.each_unit([&](int offset) { x.fetch(p.x, offset); });
+    x.fetch(p.x, [](int) { return true; });
   }
   const float scale = read_scale(p);
   const RowTeam<P> team(p);
@@ -80,7 +87,7 @@ SOFTFUSE_DEVICE void packed_rows(const P& p) {
   __syncthreads();
 
   constexpr int kUnit = 16 / Out::kSize;
-  out.each_unit([&](int offset) {
+  out.each_unit(out.bytes, [&](int offset) {
     const Line<typename P::Out, kUnit, 1, Fit::kAny> unit{out.global + offset, Out::kSize};
     const int element = offset / Out::kSize;
     unit.write({0, -element, rows * p.n - element},
